@@ -1,0 +1,63 @@
+"""Continual learning on multi-GPU clusters.
+
+Names are imported on first use, so that `import cltoolkit` does not load torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cltoolkit import benchmarks, data, models, strategies, testing
+    from cltoolkit.base.errors import InputError, Interrupted
+    from cltoolkit.benchmarks import enable_ffcv
+    from cltoolkit.launchers import submit
+    from cltoolkit.loading import Batch, Loader, make_loader
+    from cltoolkit.sampling import DistributedGroupSampler, EmptySafeCollate
+    from cltoolkit.training import Results, Trainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "DistributedGroupSampler",
+    "EmptySafeCollate",
+    "InputError",
+    "Interrupted",
+    "Loader",
+    "Results",
+    "Trainer",
+    "benchmarks",
+    "data",
+    "enable_ffcv",
+    "make_loader",
+    "models",
+    "strategies",
+    "submit",
+    "testing",
+]
+
+_HOMES = {
+    "Batch": "loading",
+    "DistributedGroupSampler": "sampling",
+    "EmptySafeCollate": "sampling",
+    "InputError": "base.errors",
+    "Interrupted": "base.errors",
+    "Loader": "loading",
+    "Results": "training",
+    "Trainer": "training",
+    "enable_ffcv": "benchmarks",
+    "make_loader": "loading",
+    "submit": "launchers",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"cltoolkit.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"cltoolkit.{name}")
+    raise AttributeError(f"module 'cltoolkit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""What every other folder needs: errors, settings, keys, files and output. Loads no torch."""

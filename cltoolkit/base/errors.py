@@ -1,0 +1,34 @@
+"""The two exceptions that users meet, and the wording that they share."""
+
+import difflib
+import operator
+import signal
+from collections.abc import Iterable
+from typing import Any
+
+
+class InputError(ValueError):
+    """A problem that the user can put right. The message names the cause and the remedy."""
+
+
+class Interrupted(SystemExit):
+    """A signal stopped the run after it was saved. Uncaught, the process exits with 128 + signal."""
+
+    def __init__(self, signal_number: int, step: int) -> None:
+        super().__init__(128 + signal_number)
+        self.signal = signal.Signals(signal_number)
+        self.step = step
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that offers the closest of `choices`, or else lists them."""
+    choices = list(choices)
+    close = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(choices)}."
+
+
+def whole_number(name: str, value: Any, minimum: int) -> int:
+    """Return `value` as an int, or refuse it."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
+        raise InputError(f"{name} is {value!r}. It must be a whole number, {minimum} or more.")
+    return operator.index(value)

@@ -1,0 +1,56 @@
+"""How kernels are compiled, and the primitives that they share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba.extending import intrinsic
+
+from cltoolkit.base.console import say_once
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile `function` on first use, to run without the GIL, and cache the code on disk.
+
+    Call a kernel with one set of argument types. Processes that share a cache then write the
+    same entry, and cannot mix up its index.
+    """
+    try:
+        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
+    except RuntimeError:  # numba found no folder that it can write
+        say_once(
+            "Kernels are compiled on every start, because no cache folder can be written. "
+            "Set NUMBA_CACHE_DIR to a writable folder."
+        )
+        return numba.njit(function, nogil=True, error_model="numpy")
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """Compile `function` as a part of the kernels that call it."""
+    return numba.njit(function, nogil=True, error_model="numpy", no_cpython_wrapper=True)
+
+
+@intrinsic
+def pointer(_: Any, address: Any) -> Any:
+    """Turn an integer address into a pointer for `numba.carray`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(numba.types.voidptr))
+
+    return numba.types.voidptr(address), generate
+
+
+@inlined
+def mix(key: int, number: int) -> int:
+    """Derive a new key of 63 bits from a key and a number, with SplitMix64's finaliser."""
+    state = np.uint64(key) + (np.uint64(number) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.int64((state ^ (state >> np.uint64(31))) >> np.uint64(1))  # type: ignore
+
+
+@inlined
+def uniform(key: int, number: int) -> float:
+    """The `number`th draw of `key`, in [0, 1)."""
+    return (mix(key, number) >> 10) / 2.0**53

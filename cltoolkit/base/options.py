@@ -1,0 +1,134 @@
+"""The settings that the Python API and config files share. Each is defined here, once."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from cltoolkit.base.errors import InputError, suggestion
+
+
+def _path_as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+
+
+class Section(BaseModel):
+    """One table of a config file. Unknown keys and wrong types are refused."""
+
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True
+    )
+
+
+class LoaderOptions(Section):
+    backend: Literal["auto", "packed", "ffcv", "prefer-ffcv", "torch"] = "auto"
+    workers: Natural | None = None
+    prefetch: Count | None = None
+    pin_memory: bool | None = None
+    persistent_workers: bool | None = None
+    torch_threads: Count | None = None
+    cache_dir: PathText | None = None
+    stage_dir: PathText | None = None
+    store: Literal["auto", "jpeg", "raw"] = "auto"
+    max_side: Count | None = None
+    resident_megabytes: Natural = 1024
+
+
+class TrainOptions(Section):
+    batch_size: Count = 64
+    epochs: Count = 1
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    accumulate: Count = 1
+    clip_norm: Positive | None = None
+    schedule: Literal["constant", "cosine", "linear", "step"] = "constant"
+    warmup_steps: Natural = 0
+    reset_optimizer: bool = False
+    mask_unseen: bool = False
+    sync_batchnorm: bool = False
+    find_unused_parameters: bool = False
+    compile: bool = False
+    channels_last: bool = False
+    deterministic: bool = False
+    log_every: Count = 50
+    stall_minutes: NotNegative = 20
+
+
+class EvalOptions(Section):
+    on: Literal["seen", "all"] = "seen"
+    every: Natural = 1
+    every_steps: Count | None = None
+    batch_size: Count = 256
+
+
+class CheckpointOptions(Section):
+    every_steps: Count | None = None
+    every_minutes: Positive = 10
+    min_seconds: NotNegative = 60
+    keep: Count = 3
+
+
+class WandbOptions(Section):
+    project: str | None = None
+    mode: Literal["online", "offline", "disabled"] | None = None
+    entity: str | None = None
+    group: str | None = None
+    name: str | None = None
+
+
+SectionType = TypeVar("SectionType", bound=BaseModel)
+
+
+def parse(
+    section: type[SectionType],
+    values: Mapping[str, Any] | None,
+    origin: str | Callable[[str], str] = "",
+) -> SectionType:
+    """Validate `values`, or raise one error that names each bad key.
+
+    `origin` follows a key in the message, as in " in replay.toml". It may depend on the key.
+    """
+    try:
+        return section.model_validate(dict(values or {}))
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for problem in error.errors():
+            key, owner = _locate(section, problem["loc"])
+            where = f"{key}{origin(key) if callable(origin) else origin}".strip()
+            problems.setdefault(key, _explain(problem, where, owner))
+        raise InputError("\n".join(problems.values())) from None
+
+
+def _locate(section: type[BaseModel], location: tuple[Any, ...]) -> tuple[str, type[BaseModel]]:
+    """The dotted key of a problem, without pydantic's labels for unions, and the key's section."""
+    names: list[str] = []
+    owner: type[BaseModel] = section
+    inner: type[BaseModel] | None = section
+    for part in location:
+        if inner is None or not isinstance(part, str):
+            continue
+        names.append(part)
+        owner, field = inner, inner.model_fields.get(part)
+        kinds = (field.annotation, *get_args(field.annotation)) if field else ()
+        inner = next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None)
+    return ".".join(names), owner
+
+
+def _explain(problem: Mapping[str, Any], where: str, owner: type[BaseModel]) -> str:
+    if problem["type"] == "extra_forbidden":
+        return f"{where} is not a setting. {suggestion(problem['loc'][-1], owner.model_fields)}"
+    if problem["type"] == "missing":
+        return f"{where} is missing. Add it."
+    if problem["type"] == "value_error":
+        return f"{where}: {problem['ctx']['error']}"
+    if problem["type"] == "model_type":
+        return f"{where} is {problem['input']!r}. It should be a table of settings."
+    return f"{where} is {problem['input']!r}. {problem['msg'].replace('Input', 'It', 1)}."

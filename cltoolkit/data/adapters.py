@@ -1,0 +1,145 @@
+"""From what users have (arrays, torch datasets) to `Images`."""
+
+import os
+import sys
+from collections.abc import Iterable, Sized
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+
+from cltoolkit.base.errors import InputError
+from cltoolkit.data.images import Images, as_labels, join
+from cltoolkit.data.sources import UNREAD, ArraySource, DatasetSource, FileSource
+
+# Subsets of one dataset share a source. The source keeps its dataset alive, so the id holds.
+_sources: WeakValueDictionary[int, DatasetSource] = WeakValueDictionary()
+
+
+def from_arrays(x: Any, y: Any, classes: Iterable[str] | None = None) -> Images:
+    """Images from a uint8 array or tensor of shape (N, H, W) or (N, H, W, C), and their labels.
+
+    The array is read in place, so do not change it afterwards. `classes` names the labels.
+    """
+    pixels = np.asarray(x)
+    if pixels.dtype != np.uint8:
+        raise InputError(
+            f"from_arrays takes uint8 pixels, not {pixels.dtype}. Convert them to 0..255, or pass "
+            "a torch TensorDataset where the images go."
+        )
+    if pixels.ndim == 3:
+        pixels = pixels[..., None]
+    if pixels.ndim != 4 or pixels.shape[3] not in (1, 3) or 0 in pixels.shape[1:]:
+        raise InputError(
+            f"The images have shape {np.shape(x)}. They must be (N, H, W), or (N, H, W, C) with 1 "
+            "or 3 channels last."
+        )
+    return Images.of(ArraySource(pixels), as_labels(y, len(pixels)), names=classes)
+
+
+def concat(datasets: Iterable[Any]) -> Images:
+    """One flat view of `datasets`, in order. Labels keep their numbers."""
+    parts = [as_images(dataset) for dataset in datasets]
+    if not parts:
+        raise InputError("concat needs at least one dataset.")
+    return join(parts)
+
+
+def as_images(dataset: Any) -> Images:
+    """View any map-style dataset of (x, y) or (x, y, task) as `Images`."""
+    if isinstance(dataset, Images):
+        return dataset
+    if type(dataset) is Subset:
+        return as_images(dataset.dataset).subset(dataset.indices)
+    if type(dataset) is ConcatDataset:
+        return concat(dataset.datasets)
+    if isinstance(dataset, IterableDataset):
+        raise InputError(
+            "An IterableDataset has no rows to sample. Cut it into experiences with "
+            "cltoolkit.benchmarks.cut(dataset, size)."
+        )
+    arrays = np.ndarray | torch.Tensor | str | dict
+    if isinstance(dataset, arrays) or not (
+        isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+    ):
+        raise InputError(
+            f"A {type(dataset).__name__} is not a dataset. Use cltoolkit.data.from_arrays, "
+            "cltoolkit.data.image_folder, or a map-style torch dataset of (x, y)."
+        )
+    plain = _plain_torchvision(dataset)
+    if plain is not None:
+        return plain
+    source = _sources.get(id(dataset))
+    if source is None or len(source) != len(dataset):
+        source = _sources[id(dataset)] = DatasetSource(dataset)
+    return Images.of(source, *_listed_labels(source), names=_class_names(dataset))
+
+
+def _plain_torchvision(dataset: Any) -> Images | None:
+    """The pixels or files behind a stock torchvision dataset that has no transform of its own."""
+    stock = sys.modules.get("torchvision.datasets")
+    if stock is None or not isinstance(dataset, stock.VisionDataset):
+        return None
+    if dataset.transform is not None or dataset.target_transform is not None:
+        return None
+    in_memory = stock.MNIST, stock.FashionMNIST, stock.KMNIST, stock.CIFAR10, stock.CIFAR100
+    if type(dataset) in in_memory:
+        return from_arrays(dataset.data, dataset.targets, dataset.classes)
+    if type(dataset) is stock.ImageFolder and dataset.loader is stock.folder.default_loader:
+        root = Path(dataset.root).absolute()
+        names = [os.path.relpath(path, root) for path, _ in dataset.samples]
+        labels = [label for _, label in dataset.samples]
+        return Images.of(FileSource(root, names), labels, names=dataset.classes)
+    return None
+
+
+def _listed_labels(source: DatasetSource) -> tuple[Any, Any]:
+    """Labels and tasks that the dataset lists, where its samples bear the list out."""
+    dataset, size = source.dataset, len(source)
+    listed = [getattr(dataset, "targets", None), getattr(dataset, "targets_task_labels", None)]
+    if type(dataset) is TensorDataset:
+        listed = [*dataset.tensors[1:], None, None][:2]
+    if size == 0 or listed[0] is None or getattr(dataset, "target_transform", None) is not None:
+        return UNREAD, UNREAD
+    try:
+        targets, tasks = (None if v is None else as_labels(_listing(v), size) for v in listed)
+    except (ValueError, TypeError):
+        return UNREAD, UNREAD
+    assert targets is not None
+    for row in {0, size // 2, size - 1}:
+        item = source.sample(row)
+        label = np.asarray(item.y)
+        if label.shape != () or label.dtype.kind not in "iu" or label != targets[row]:
+            return UNREAD, UNREAD
+    return targets, tasks if tasks is not None else 0 if item.task is None else UNREAD
+
+
+def _listing(values: Any) -> Any:
+    return values if isinstance(values, np.ndarray | torch.Tensor) else list(values)
+
+
+def _class_names(dataset: Any) -> list[str] | None:
+    names = getattr(dataset, "classes", None)
+    if isinstance(names, list) and getattr(dataset, "target_transform", None) is None:
+        return names if all(isinstance(name, str) for name in names) else None
+    return None
+
+
+def match_classes(images: Images, names: Iterable[str], where: str) -> Images:
+    """Number the classes of `images` as `names` does, so that two splits agree."""
+    names = tuple(names)
+    if images.names is None or images.names == names:
+        return images
+    numbers = {name: number for number, name in enumerate(names)}
+    renumbered = np.array([numbers.get(name, UNREAD) for name in images.names])[images.targets]
+    if (renumbered == UNREAD).any():
+        unknown = images.names[images.targets[renumbered.argmin()]]
+        raise InputError(
+            f"The class {unknown!r} is in {where} but not in the training data. Classes are "
+            "matched by name: rename it, or remove it."
+        )
+    return replace(images, known_targets=renumbered, names=names)

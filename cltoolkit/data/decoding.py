@@ -1,0 +1,120 @@
+"""From the bytes of an image file to upright uint8 pixels."""
+
+import io
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, ImageOps
+
+from cltoolkit.base.errors import InputError
+from cltoolkit.data.records import ENCODED, JPEG, RAW, Sample, checksum
+
+MAX_PIXELS = 80_000_000
+# With store = "auto", images up to this many bytes of pixels are kept raw.
+SMALL_IMAGE_BYTES = 128 * 128 * 3
+
+
+class Encoding(NamedTuple):
+    """How images are kept in a store."""
+
+    store: str = "auto"
+    max_side: int | None = None
+
+
+def read_file(path: Path, channels: int, encoding: Encoding) -> Sample:
+    """Read and check the image at `path`, and return it as `encoding` would keep it."""
+    try:
+        data = path.read_bytes()
+        if not data:
+            raise OSError("the file is empty")
+        return _encode(data, channels, encoding)
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        reason = "its format is unknown" if unknown else getattr(error, "strerror", None) or error
+        raise InputError(
+            f"{path} cannot be read as an image: {reason}. Replace or remove it, or skip such "
+            "files with benchmark.skip_bad = true (skip_bad=True in Python)."
+        ) from None
+
+
+def _encode(data: bytes, channels: int, encoding: Encoding) -> Sample:
+    image = _open(data)
+    width, height = image.size
+    small = width * height * channels <= SMALL_IMAGE_BYTES
+    raw = encoding.store == "raw" or (encoding.store == "auto" and small)
+    is_jpeg = image.format in ("JPEG", "MPO")
+    if encoding.max_side is not None and max(width, height) > encoding.max_side:
+        image = _upright(image, channels)
+        image.thumbnail((encoding.max_side,) * 2, Image.Resampling.BILINEAR, reducing_gap=None)
+        if raw or not is_jpeg:
+            return Sample.raw(_as_array(image))
+        smaller = io.BytesIO()
+        image.save(smaller, "JPEG", quality=95)
+        return _encode(smaller.getvalue(), channels, Encoding("jpeg"))
+    if raw:
+        return Sample.raw(_as_array(_upright(image, channels)))
+    stored = np.frombuffer(bytearray(data), np.uint8)
+    upright = image.getexif().get(ExifTags.Base.Orientation, 1) not in range(2, 9)
+    if is_jpeg and upright and channels == 3 and image.mode in ("RGB", "L"):
+        image.draft(image.mode, (1, 1))  # an eighth of the size finds the same faults sooner
+        image.load()
+        return Sample(stored, height, width, 3, JPEG, checksum(stored))
+    width, height = _upright(image, channels).size
+    return Sample(stored, height, width, channels, ENCODED)
+
+
+def _open(data: Any) -> Image.Image:
+    image = Image.open(io.BytesIO(data))
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(
+            f"it has {image.width} x {image.height} pixels, and the limit is {MAX_PIXELS:,}"
+        )
+    return image
+
+
+# Our own limit is lower, and is an error.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def _upright(image: Image.Image, channels: int) -> Image.Image:
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith(("I", "F")):  # Pillow would clip deep greys at 255, not scale them
+        values = np.asarray(image, np.float32)
+        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        image = Image.fromarray(np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8))
+    elif image.has_transparency_data:  # as viewers show it; hidden pixels can be any colour
+        white_sheet = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white_sheet, image.convert("RGBA"))
+    return image.convert("RGB" if channels == 3 else "L")
+
+
+def _as_array(image: Image.Image) -> np.ndarray:
+    return np.array(image).reshape(image.height, image.width, -1)
+
+
+def pixels_of(sample: Sample) -> np.ndarray:
+    """The pixels of `sample`, uint8 [height, width, channels]."""
+    if sample.kind == RAW:
+        return sample.data.reshape(sample.height, sample.width, sample.channels)
+    try:
+        return _as_array(_upright(_open(sample.data), sample.channels))
+    except (OSError, SyntaxError) as error:
+        raise InputError(
+            f"A stored image no longer decodes ({error}). Write its .beton file again, or delete "
+            "the store from the cache folder."
+        ) from None
+
+
+def as_pixels(x: Any) -> np.ndarray | None:
+    """What a user's dataset gave, as uint8 [height, width, channels], or None if it is not that."""
+    if isinstance(x, Image.Image):
+        return _as_array(x) if x.mode in ("L", "RGB") else None
+    if isinstance(x, torch.Tensor) and x.dtype == torch.uint8 and x.ndim == 3 and len(x) in (1, 3):
+        return x.permute(1, 2, 0).numpy()
+    if isinstance(x, np.ndarray) and x.dtype == np.uint8 and x.shape[2:] in ((), (1,), (3,)):
+        return x.reshape(*x.shape[:2], -1) if x.ndim > 1 else None
+    return None

@@ -1,0 +1,134 @@
+"""Datasets of image files: class folders, and what they share with file lists."""
+
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from cltoolkit import distributed
+from cltoolkit.base import files
+from cltoolkit.base.console import progress_bar, say
+from cltoolkit.base.errors import InputError
+from cltoolkit.base.keys import key_of
+from cltoolkit.data.decoding import Encoding, read_file
+from cltoolkit.data.images import Images
+from cltoolkit.data.sources import FileSource
+
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".webp", ".avif", ".ppm", ".pgm", ".jp2", ".heic", ".heif"),
+)
+_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
+_CHECK_BLOCK = 1024
+
+
+def image_folder(
+    path: str | os.PathLike[str],
+    *,
+    grey: bool = False,
+    skip_bad: bool = False,
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> Images:
+    """Images in one folder per class, at any depth below it. Labels follow the sorted names.
+
+    Images come out as RGB, or with one channel if `grey`. With `skip_bad`, every file is checked
+    first, and those that do not decode are left out; the verdict is kept in `cache_dir`.
+    """
+    root = files.expand(path)
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder. Give a folder with one subfolder per class.")
+    found = {name: list(image_names(root, name)) for name in subfolders(root)}
+    for name in [name for name, members in found.items() if not members]:
+        say(f"{root / name} holds no images, so it is not a class.", logging.WARNING)
+        del found[name]
+    if not found:
+        raise InputError(
+            f"{root} has no subfolder with images. Put each class in a folder of its own, as in "
+            f"{root / 'cat' / '001.jpg'}."
+        )
+    return from_files(
+        root,
+        [name for members in found.values() for name in members],
+        np.repeat(np.arange(len(found)), [len(members) for members in found.values()]),
+        found,
+        grey=grey,
+        skip_bad=skip_bad,
+        cache_dir=cache_dir,
+    )
+
+
+def from_files(
+    root: Path,
+    names: Sequence[str],
+    labels: np.ndarray,
+    classes: Iterable[str] | None = None,
+    *,
+    grey: bool = False,
+    skip_bad: bool = False,
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> Images:
+    """The files `names` below the absolute path `root`, with their labels."""
+    source = FileSource(root, names, 1 if grey else 3)
+    if skip_bad:
+        cache = files.cache_folder(cache_dir)
+        bad = distributed.once(f"bad/{source.identity}", lambda: _bad_rows(source, cache))
+        if len(bad) == len(names):
+            raise InputError(f"None of the {len(bad)} files below {root} is a readable image.")
+        if bad:
+            examples = ", ".join(names[row] for row in bad[:5])
+            say(f"Skipped {len(bad)} unreadable files in {root}: {examples}", logging.WARNING)
+            good = np.delete(np.arange(len(names)), bad)
+            source = FileSource(root, [names[row] for row in good], source.channels)
+            labels = labels[good]
+    return Images.of(source, labels, names=classes)
+
+
+def subfolders(folder: Path) -> list[str]:
+    """The sorted names of the folders in `folder`, without those that programs leave behind."""
+    with os.scandir(folder) as entries:
+        return sorted(e.name for e in entries if _is_visible(e.name) and e.is_dir())
+
+
+def image_names(root: Path, folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """The sorted images at any depth in `root / folder`, as paths from `root`."""
+    real = os.path.realpath(root / folder)
+    if real in above:  # a link back to a parent
+        return
+    with os.scandir(real) as entries:
+        visible = sorted((e.name, e.is_dir()) for e in entries if _is_visible(e.name))
+    for name, is_folder in visible:
+        if is_folder:
+            yield from image_names(root, f"{folder}/{name}", above | {real})
+        elif name.lower().endswith(SUFFIXES):
+            yield f"{folder}/{name}"
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name not in _SYSTEM_FOLDERS
+
+
+def _bad_rows(source: FileSource, cache: Path) -> list[int]:
+    verdict = cache / "checked" / f"{key_of(str(source.root), source.stat()):016x}.json"
+    if verdict.exists():
+        return json.loads(verdict.read_text())
+
+    def is_bad(row: int) -> bool:
+        try:
+            read_file(source.path(row), source.channels, Encoding("jpeg"))
+        except InputError:
+            return True
+        return False
+
+    bad: list[int] = []
+    with ThreadPoolExecutor() as pool, progress_bar() as show:
+        for start in range(0, len(source), _CHECK_BLOCK):
+            rows = range(start, min(start + _CHECK_BLOCK, len(source)))
+            bad += [row for row, failed in zip(rows, pool.map(is_bad, rows), strict=True) if failed]
+            show(f"Checking {source.root.name}", rows.stop, len(source), "")
+    verdict.parent.mkdir(parents=True, exist_ok=True)
+    files.write_text(verdict, json.dumps(bad))
+    return bad

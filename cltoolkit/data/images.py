@@ -1,0 +1,205 @@
+"""`Images`: a flat, labelled view of rows from any number of sources."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from cltoolkit.base.errors import InputError
+from cltoolkit.base.keys import key_of
+from cltoolkit.data.decoding import pixels_of
+from cltoolkit.data.sources import UNREAD, DatasetSource, Item, Source
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Images:
+    """A dataset as index arrays. Subsets and concatenations are flat, and copy no pixels.
+
+    It is also a map-style torch dataset of (uint8 tensor [channels, height, width], label).
+    """
+
+    sources: tuple[Source, ...]
+    source_of: np.ndarray  # [N], a place in `sources`
+    rows: np.ndarray  # [N], a row of that source
+    known_targets: np.ndarray  # [N], or UNREAD
+    known_tasks: np.ndarray  # [N], or UNREAD
+    names: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(
+        cls, source: Source, targets: Any, tasks: Any = 0, names: Iterable[str] | None = None
+    ) -> "Images":
+        """All rows of `source`. `targets` and `tasks` are arrays, or one value for every row."""
+        size = len(source)
+        return cls(
+            (source,),
+            np.zeros(size, np.int32),
+            np.arange(size),
+            _column(targets, size),
+            _column(tasks, size),
+            None if names is None else tuple(names),
+        )
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        return f"Images({len(self)} samples from {len(self.sources)} sources)"
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        sample = self.sources[self.source_of[index]].sample(self.rows[index])
+        target = int(self.known_targets[index])
+        if isinstance(sample, Item):
+            return sample.x, sample.y if target == UNREAD else target
+        return torch.from_numpy(pixels_of(sample).transpose(2, 0, 1).copy()), target
+
+    @property
+    def targets(self) -> np.ndarray:
+        """Each sample's label. A user's dataset without `.targets` is read once to find them."""
+        return self._resolved(self.known_targets, 0)
+
+    @property
+    def tasks(self) -> np.ndarray:
+        """Each sample's task label; 0 where there are no tasks."""
+        return self._resolved(self.known_tasks, 1)
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each label."""
+        if self.names is not None:
+            return list(self.names)
+        return [str(label) for label in range(self.targets.max(initial=-1) + 1)]
+
+    @property
+    def ids(self) -> np.ndarray:
+        """Each sample's id, as `batch.id` has it."""
+        ids = np.empty(len(self), np.int64)
+        for source, where in self.by_source():
+            ids[where] = source.ids(self.rows[where])
+        return ids
+
+    def subset(self, indices: Any) -> "Images":
+        """The samples at `indices`, which are positions, a slice or a boolean mask."""
+        if not isinstance(indices, slice):
+            indices = _checked(np.asarray(indices), len(self))
+        return replace(
+            self,
+            source_of=self.source_of[indices],
+            rows=self.rows[indices],
+            known_targets=self.known_targets[indices],
+            known_tasks=self.known_tasks[indices],
+        )
+
+    def relabel(self, targets: Any = None, task: Any = None) -> "Images":
+        """The same samples with other labels or task labels: an array, or one value for all."""
+        images = self
+        if targets is not None:
+            images = replace(images, known_targets=as_labels(targets, len(self)), names=None)
+        if task is not None:
+            images = replace(images, known_tasks=as_labels(task, len(self)))
+        return images
+
+    def by_class(self) -> list["Images"]:
+        """One subset per label that occurs. As a loader's groups, they balance the classes."""
+        return [self.subset(where) for _, where in grouped(self.targets)]
+
+    def by_task(self) -> list["Images"]:
+        """One subset per task label that occurs."""
+        return [self.subset(where) for _, where in grouped(self.tasks)]
+
+    def by_source(self) -> Iterator[tuple[Source, Any]]:
+        """Each source in use, with an index that selects its samples."""
+        if len(self.sources) == 1:
+            return iter([(self.sources[0], slice(None))] if len(self) else [])
+        return ((self.sources[place], where) for place, where in grouped(self.source_of))
+
+    def compact(self) -> "Images":
+        """The same view, without a hold on sources that it does not use."""
+        if len(self.sources) == 1 and len(self):
+            return self
+        used, source_of = np.unique(self.source_of, return_inverse=True)
+        sources = tuple(self.sources[place] for place in used.tolist())
+        return replace(self, sources=sources, source_of=source_of.astype(np.int32))
+
+    def fingerprint(self) -> int:
+        """A key of the samples, their order and their labels."""
+        used = self.compact()
+        sources = (source.fingerprint for source in used.sources)
+        return key_of(*sources, used.source_of, self.rows, self.targets, self.tasks)
+
+    def _resolved(self, known: np.ndarray, column: int) -> np.ndarray:
+        if known.min(initial=0) != UNREAD:
+            return known
+        for source, where in self.by_source():
+            values = known[where]
+            if isinstance(source, DatasetSource) and values.min() == UNREAD:
+                read = source.labels[self.rows[where], column]
+                known[where] = np.where(values == UNREAD, read, values)
+        return known
+
+
+def join(parts: Sequence[Images]) -> Images:
+    """One flat view of `parts`, in order. Labels keep their numbers."""
+    if len(parts) == 1:
+        return parts[0]
+    places: dict[Source, int] = {}
+    source_of = []
+    for part in parts:
+        moved = [places.setdefault(source, len(places)) for source in part.sources]
+        source_of.append(np.array(moved, np.int32)[part.source_of])
+    names = {part.names for part in parts if len(part)}
+    return Images(
+        tuple(places),
+        np.concatenate(source_of),
+        np.concatenate([part.rows for part in parts]),
+        np.concatenate([part.known_targets for part in parts]),
+        np.concatenate([part.known_tasks for part in parts]),
+        names.pop() if len(names) == 1 else None,
+    )
+
+
+def no_images() -> Images:
+    nothing = np.empty(0, np.int64)
+    return Images((), np.empty(0, np.int32), nothing, nothing, nothing)
+
+
+def grouped(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each distinct value, in order, with the positions that hold it."""
+    order = np.argsort(values, kind="stable")
+    ordered = values[order]
+    starts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(values)]
+    for start, stop in zip(starts, starts[1:] if len(values) else [], strict=False):
+        yield int(ordered[start]), order[start:stop]
+
+
+def as_labels(values: Any, size: int) -> np.ndarray:
+    """A user's labels as int64 [size]."""
+    labels = np.asarray(values)
+    if labels.shape == (size, 1):
+        labels = labels[:, 0]
+    if labels.shape not in ((), (size,)):
+        raise InputError(f"The labels have shape {labels.shape} for {size} images. Give one each.")
+    if labels.dtype.kind not in "biuf" or not ((labels >= 0) & (labels % 1 == 0)).all():
+        raise InputError("Labels must be whole numbers from 0. Number the classes first.")
+    return _column(labels, size)
+
+
+def _column(values: Any, size: int) -> np.ndarray:
+    column = np.empty(size, np.int64)
+    column[:] = values
+    return column
+
+
+def _checked(indices: np.ndarray, size: int) -> np.ndarray:
+    if indices.dtype == bool and indices.shape == (size,):
+        return indices
+    if indices.size == 0:
+        return np.empty(0, np.int64)
+    if indices.ndim != 1 or indices.dtype.kind not in "iu":
+        raise InputError(f"A subset takes a list of positions, or a mask of length {size}.")
+    if indices.min() < -size or indices.max() >= size:
+        worst = indices[np.abs(indices).argmax()]
+        raise InputError(f"Position {worst} is outside a dataset of {size} samples.")
+    return indices

@@ -1,0 +1,185 @@
+"""The process group, this rank's device, and the few collectives that we use.
+
+Every function also works in a single process with no group. Tensors on the CPU travel over gloo
+even when the group is NCCL, so control messages never wait for a GPU.
+"""
+
+import atexit
+import json
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from cltoolkit.base import heartbeat
+from cltoolkit.base.errors import InputError
+
+# Ranks may wait this long while one of them downloads or packs. The watchdog finds real hangs.
+TIMEOUT = timedelta(hours=12)
+
+Value = TypeVar("Value")
+
+_host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_turns: Counter[str] = Counter()
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def local_world_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def device_index(local_rank: int, visible_gpus: int) -> int:
+    """A task that sees one GPU takes it; one that sees the node's takes its own."""
+    return local_rank % visible_gpus
+
+
+def pick_device(kind: str = "auto") -> torch.device:
+    """This rank's device. `kind` is "cpu", "cuda", or "auto" for a GPU where there is one."""
+    if kind == "cuda" and not torch.cuda.is_available():
+        raise InputError('train.device is "cuda", but torch finds no GPU. Use "auto" or "cpu".')
+    if kind == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", device_index(local_rank(), torch.cuda.device_count()))
+
+
+def start(kind: str = "auto") -> torch.device:
+    """Join the group that the launcher's variables describe, if any, and return the device."""
+    device = pick_device(kind)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if dist.is_initialized() or "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+        return device
+    store, own_rank, size = next(dist.rendezvous("env://", timeout=timedelta(minutes=30)))
+    # torchrun keeps its store across restarts, with the dead workers' addresses in it.
+    store = dist.PrefixStore(f"cltoolkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    backend = _backend(device, store, own_rank, size)
+    dist.init_process_group(backend, store=store, rank=own_rank, world_size=size, timeout=TIMEOUT)
+    atexit.register(_leave_at_exit)
+    return device
+
+
+def _backend(device: torch.device, store: dist.Store, own_rank: int, size: int) -> str:
+    """NCCL if each rank has a GPU of its own. It refuses two ranks on one GPU; gloo does not."""
+    card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
+    store.set(f"card/{own_rank}", card)
+    cards = set(store.multi_get([f"card/{other}" for other in range(size)]))
+    return "nccl" if len(cards) == size and b"cpu" not in cards else "gloo"
+
+
+def _leave_at_exit() -> None:
+    # After a crash, NCCL would wait here for ranks that are still training.
+    if not hasattr(sys, "last_value"):
+        stop()
+
+
+def stop() -> None:
+    """Leave the process group."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _host_group() -> Any:
+    if "gloo" in dist.get_backend():
+        return None
+    world = dist.group.WORLD
+    if world not in _host_groups:
+        _host_groups[world] = dist.new_group(backend="gloo", timeout=TIMEOUT)
+    return _host_groups[world]
+
+
+def total(tensor: torch.Tensor) -> torch.Tensor:
+    """Sum `tensor` over ranks, in place."""
+    if world_size() > 1:
+        dist.all_reduce(tensor, group=None if tensor.is_cuda else _host_group())
+    return tensor
+
+
+def start_maximum(values: list[int]) -> Callable[[], list[int]]:
+    """Begin taking the maximum over ranks of each value. Call the result to wait for them."""
+    if world_size() == 1:
+        return lambda: values
+    tensor = torch.tensor(values)
+    work = dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_host_group(), async_op=True)
+
+    def finish() -> list[int]:
+        work.wait()
+        return tensor.tolist()
+
+    return finish
+
+
+def gather(value: Value) -> list[Value]:
+    """Every rank's `value`, on every rank."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value, group=_host_group())
+    return values
+
+
+def gather_on_first(value: Value) -> list[Value]:
+    """Every rank's `value` on rank 0, and an empty list elsewhere."""
+    values = [value] * world_size() if rank() == 0 else []
+    if world_size() > 1:
+        dist.gather_object(value, values or None, dst=0, group=_host_group())
+    return values
+
+
+def on_first(work: Callable[[], Value]) -> Value:
+    """Run `work` on rank 0. All ranks get its result, or raise its InputError."""
+    if world_size() == 1:
+        return work()
+    outcome: list[Any] = [None, None]
+    if rank() == 0:
+        try:
+            outcome[0] = work()
+        except InputError as error:
+            outcome[1] = str(error)
+    dist.broadcast_object_list(outcome, src=0, group=_host_group())
+    if outcome[1] is not None:
+        raise InputError(outcome[1])
+    return outcome[0]
+
+
+def once(name: str, work: Callable[[], Value]) -> Value:
+    """Let the first rank to arrive run `work`, and give its JSON result to those that follow.
+
+    This is no collective: a rank may call it alone, and those that wait have no time limit.
+    """
+    if world_size() == 1:
+        return work()
+    _turns[name] += 1
+    key = f"once/{name}/{_turns[name]}"
+    store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    if store.add(f"{key}/callers", 1) == 1:
+        try:
+            result = work()
+        except Exception as error:
+            store.set(key, json.dumps({"error": str(error)}))
+            raise
+        store.set(key, json.dumps({"result": result}))
+        return result
+    while not store.check([key]):
+        heartbeat.beat()
+        time.sleep(0.02)
+    outcome = json.loads(store.get(key))
+    if "error" in outcome:
+        raise InputError(outcome["error"])
+    return outcome["result"]

@@ -1,0 +1,126 @@
+"""One epoch of global batches, any step of which can be computed alone."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cltoolkit.base.jit import kernel, mix
+from cltoolkit.sampling.permutation import permute
+from cltoolkit.sampling.quotas import Quotas, shrink
+
+
+class Draw(NamedTuple):
+    """One rank's rows for a run of steps. Rows are ordered by step, then by group."""
+
+    global_counts: np.ndarray  # [steps, groups]
+    local_counts: np.ndarray  # [steps, groups]
+    group: np.ndarray  # [rows]
+    index: np.ndarray  # [rows], within the group
+    key: np.ndarray  # [rows], for augmentation
+
+
+class Epoch:
+    """The batches of epoch `number`. It ends when `lead` has been seen once; never, for None."""
+
+    def __init__(
+        self,
+        sizes: np.ndarray,
+        quotas: Quotas,
+        lead: int | None,
+        *,
+        number: int,
+        key: int,
+        shuffle: bool,
+        drop_last: bool,
+        oversample: bool,
+    ) -> None:
+        self.sizes, self.quotas, self.key = sizes, quotas, key
+        self.shuffle, self.oversample = shuffle, oversample
+        self.steps: int | None = None
+        self._first = 0
+        self._tail = np.empty((0, len(sizes)), np.int64)
+        if lead is not None:
+            steps = quotas.steps_for(lead, int(sizes[lead]))
+            # Short epochs go on where the last left off, so rare groups get their turn. That is
+            # only done where it cannot change the epoch's length.
+            self._first = number * steps if quotas.is_whole(lead) else 0
+            self.steps = self._shape_tail(lead, steps, drop_last)
+
+    def _shape_tail(self, lead: int, steps: int, drop_last: bool) -> int:
+        left = int(self.sizes[lead]) - self.quotas.position(lead, steps - 1)
+        ending = self.quotas.counts(self._first + max(steps - 2, 0), self._first + steps)
+        last, quota = ending[-1], int(ending[-1, lead])
+        if left == quota:
+            return steps
+        if drop_last:
+            return steps - 1
+        last[lead] = 0
+        last[:] = shrink(last, left, quota)
+        last[lead] = left
+        if steps > 1 and 2 * last.sum() < self.quotas.batch_size:
+            both = ending.sum(0)
+            ending[0] = shrink(both, 1, 2)
+            ending[1] = both - ending[0]
+        self._tail = ending
+        return steps
+
+    def positions(self, start: int, stop: int) -> np.ndarray:
+        """Rows that each group has had before each step from `start` to `stop` inclusive."""
+        tail_start = stop if self.steps is None else self.steps - len(self._tail)
+        base = min(start, tail_start)
+        positions = np.zeros((stop - base + 1, len(self.sizes)), np.int64)
+        if base:
+            positions[0] = self.quotas.positions(self._first + base)
+            positions[0] -= self.quotas.positions(self._first)
+        full = min(stop, tail_start) - base
+        positions[1 : full + 1] = self.quotas.counts(self._first + base, self._first + base + full)
+        positions[full + 1 :] = self._tail[: stop - base - full]
+        positions = positions.cumsum(0)[start - base :]
+        return positions if self.oversample else np.minimum(positions, self.sizes)
+
+    def draw(self, start: int, stop: int, rank: int, world: int) -> Draw:
+        """The rows `[rank::world]` of the steps from `start` up to `stop`."""
+        positions = self.positions(start, stop)
+        return Draw(*_draw(positions, self.sizes, start, self.key, self.shuffle, rank, world))
+
+
+@kernel
+def _draw(
+    positions: np.ndarray,
+    sizes: np.ndarray,
+    first_step: int,
+    key: int,
+    shuffle: bool,
+    rank: int,
+    world: int,
+) -> tuple[np.ndarray, ...]:
+    steps, groups = len(positions) - 1, len(sizes)
+    global_counts = np.empty((steps, groups), np.int64)
+    local_counts = np.empty((steps, groups), np.int64)
+    rows = 0
+    for step in range(steps):
+        size = 0
+        for group in range(groups):
+            global_counts[step, group] = positions[step + 1, group] - positions[step, group]
+            size += global_counts[step, group]
+        rows += (size - rank + world - 1) // world
+    row_group = np.empty(rows, np.int64)
+    row_index = np.empty(rows, np.int64)
+    row_key = np.empty(rows, np.int64)
+    row = 0
+    for step in range(steps):
+        step_key = mix(mix(key, 0), first_step + step)
+        slot, group_start = rank, 0
+        for group in range(groups):
+            first_row, group_key = row, mix(key, 1 + group)
+            while slot < group_start + global_counts[step, group]:
+                position = positions[step, group] + slot - group_start
+                lap, index = position // sizes[group], position % sizes[group]
+                if shuffle:
+                    index = permute(index, sizes[group], mix(group_key, lap))
+                row_group[row], row_index[row], row_key[row] = group, index, mix(step_key, slot)
+                row += 1
+                slot += world
+            local_counts[step, group] = row - first_row
+            group_start += global_counts[step, group]
+    return global_counts, local_counts, row_group, row_index, row_key
