@@ -1,0 +1,20 @@
+"""Readers for datasets in the layouts that their makers publish. Each returns (train, test)."""
+
+from cltoolkit.data.published.cifar import cifar10, cifar100
+from cltoolkit.data.published.core50_lists import core50
+from cltoolkit.data.published.idx import fashion_mnist, fashion_mnist_sample, mnist
+from cltoolkit.data.published.imagenets import imagenet, tiny_imagenet
+from cltoolkit.data.published.splits import folder_splits, list_splits
+
+__all__ = [
+    "cifar10",
+    "cifar100",
+    "core50",
+    "fashion_mnist",
+    "fashion_mnist_sample",
+    "folder_splits",
+    "imagenet",
+    "list_splits",
+    "mnist",
+    "tiny_imagenet",
+]

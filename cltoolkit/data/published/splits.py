@@ -1,0 +1,117 @@
+"""A training and a test set from the user's own class folders or file lists."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from cltoolkit.base.console import say
+from cltoolkit.base.errors import InputError
+from cltoolkit.base.keys import key_of
+from cltoolkit.data.adapters import match_classes
+from cltoolkit.data.file_lists import file_list
+from cltoolkit.data.folders import image_folder, subfolders
+from cltoolkit.data.images import Images, grouped
+from cltoolkit.data.published.roots import Location, given
+from cltoolkit.data.sources import FileSource
+
+_TRAIN = ("train", "training")
+_HELD_OUT = ("test", "testing", "val", "valid", "validation")
+
+
+def folder_splits(
+    root: Location,
+    *,
+    test_fraction: float = 0.2,
+    seed: int = 0,
+    grey: bool = False,
+    skip_bad: bool = False,
+    cache_dir: Location | None = None,
+) -> tuple[Images, Images]:
+    """The folders `train` and `test` (or else `val`) below `root`, with classes matched by name.
+
+    Without that pair, `root` holds the class folders, and `seed` picks `test_fraction` of each.
+    """
+    if not 0 < test_fraction < 1:
+        raise InputError(f"test_fraction is {test_fraction}. It must lie between 0 and 1, as 0.2.")
+    folder = given(root, "the class folders, or train and test")
+    read: Callable[[Path], Images] = partial(
+        image_folder, grey=grey, skip_bad=skip_bad, cache_dir=cache_dir
+    )
+    train_folder, test_folder = _find_splits(folder)
+    train = read(train_folder)
+    if test_folder is None:
+        return _hold_out(train, test_fraction, seed, train_folder)
+    return train, match_classes(read(test_folder), train.classes, str(test_folder))
+
+
+def list_splits(
+    train_list: Location,
+    test_list: Location,
+    root: Location | None = None,
+    *,
+    grey: bool = False,
+    skip_bad: bool = False,
+    cache_dir: Location | None = None,
+) -> tuple[Images, Images]:
+    """The images of two file lists. Where labels are names, classes are matched by name."""
+    train, test = (
+        file_list(path, root, grey=grey, skip_bad=skip_bad, cache_dir=cache_dir)
+        for path in (train_list, test_list)
+    )
+    if (train.names is None) != (test.names is None):
+        named, numbered = (test_list, train_list) if test.names else (train_list, test_list)
+        raise InputError(
+            f"{named} labels its images with names, and {numbered} with numbers. Use one kind of "
+            "label in both."
+        )
+    return train, match_classes(test, train.names or (), str(test_list))
+
+
+def _find_splits(root: Path) -> tuple[Path, Path | None]:
+    """The folder with the training classes, and the one with the test classes if there is one."""
+    names = subfolders(root)
+    train = next((root / name for name in names if name.lower() in _TRAIN), None)
+    if train is None:
+        return root, None
+    if len(names) == 1:
+        return train, None
+    classes = set(subfolders(train))
+    held_out = [root / name for known in _HELD_OUT for name in names if name.lower() == known]
+    if held_out:
+        # A competition's test folder has no labels, so no class folders.
+        test = next((one for one in held_out if classes & set(subfolders(one))), held_out[0])
+        if len(held_out) > 1:
+            say(f"Of {' and '.join(one.name for one in held_out)}, {test} is the test set.")
+        return train, test
+    for name in names:
+        if name != train.name and len(classes & set(subfolders(root / name))) > 1:
+            raise InputError(
+                f"{root / name} has the same class folders as {train}, so it looks like a split. "
+                f"Rename it to test, or set benchmark.root (root in Python) to {train}."
+            )
+    return root, None  # trains are one of the classes
+
+
+def _hold_out(images: Images, fraction: float, seed: int, folder: Path) -> tuple[Images, Images]:
+    """Each class's share, drawn by file name: a new file moves at most one other across."""
+    source = cast(FileSource, images.sources[0])
+    keys = np.array([key_of("hold out", seed, source.name(row)) for row in images.rows])
+    in_test = np.zeros(len(images), bool)
+    untested = []
+    for label, where in grouped(images.targets):
+        count = min(max(round(fraction * len(where)), 1), len(where) - 1)
+        in_test[where[np.argsort(keys[where], kind="stable")[:count]]] = True
+        if count == 0:
+            untested.append(images.classes[label])
+    if not in_test.any():
+        raise InputError(
+            f"Each class in {folder} has one image, so none is left to test. Add more."
+        )
+    if untested:
+        examples = ", ".join(untested[:5])
+        say(f"{len(untested)} classes have one image and no test: {examples}", logging.WARNING)
+    return images.subset(~in_test), images.subset(in_test)
