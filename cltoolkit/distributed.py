@@ -10,7 +10,7 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -110,6 +110,14 @@ def total(tensor: torch.Tensor) -> torch.Tensor:
     if world_size() > 1:
         dist.all_reduce(tensor, group=None if tensor.is_cuda else _host_group())
     return tensor
+
+
+def copy_from_first(tensors: Iterable[torch.Tensor]) -> None:
+    """Overwrite `tensors` with rank 0's."""
+    for tensor in tensors if world_size() > 1 else ():
+        shared = tensor.detach().contiguous()
+        dist.broadcast(shared, 0, group=None if tensor.is_cuda else _host_group())
+        tensor.detach().copy_(shared)
 
 
 def start_maximum(values: list[int]) -> Callable[[], list[int]]:

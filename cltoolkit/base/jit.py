@@ -28,7 +28,8 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def inlined(function: Callable[..., Any]) -> Any:
     """Compile `function` as a part of the kernels that call it."""
-    return numba.njit(function, nogil=True, error_model="numpy", no_cpython_wrapper=True)
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
+    return numba.njit(function, nogil=True, error_model="numpy", **options)
 
 
 @intrinsic

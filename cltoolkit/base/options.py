@@ -59,7 +59,7 @@ class TrainOptions(Section):
     channels_last: bool = False
     deterministic: bool = False
     log_every: Count = 50
-    stall_minutes: NotNegative = 20
+    stall_minutes: NotNegative | None = None
 
 
 class EvalOptions(Section):
@@ -82,6 +82,12 @@ class WandbOptions(Section):
     entity: str | None = None
     group: str | None = None
     name: str | None = None
+
+
+def without_none(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings` as TOML can hold them: it has no null, so unset keys are left out."""
+    present = ((key, value) for key, value in settings.items() if value is not None)
+    return {key: without_none(v) if isinstance(v, Mapping) else v for key, v in present}
 
 
 SectionType = TypeVar("SectionType", bound=BaseModel)

@@ -143,3 +143,8 @@ def match_classes(images: Images, names: Iterable[str], where: str) -> Images:
             "matched by name: rename it, or remove it."
         )
     return replace(images, known_targets=renumbered, names=names)
+
+
+def is_list_of_datasets(value: Any) -> bool:
+    """Whether `value` lists datasets, and is not one dataset that is a list of samples."""
+    return isinstance(value, list | tuple) and not (value and isinstance(value[0], tuple))

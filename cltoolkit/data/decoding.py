@@ -1,13 +1,14 @@
 """From the bytes of an image file to upright uint8 pixels."""
 
 import io
+import struct
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.data.records import ENCODED, JPEG, RAW, Sample, checksum
@@ -15,6 +16,15 @@ from cltoolkit.data.records import ENCODED, JPEG, RAW, Sample, checksum
 MAX_PIXELS = 80_000_000
 # With store = "auto", images up to this many bytes of pixels are kept raw.
 SMALL_IMAGE_BYTES = 128 * 128 * 3
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class Encoding(NamedTuple):
@@ -34,6 +44,8 @@ def read_file(path: Path, channels: int, encoding: Encoding) -> Sample:
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         unknown = isinstance(error, Image.UnidentifiedImageError)
         reason = "its format is unknown" if unknown else getattr(error, "strerror", None) or error
+        if unknown and path.suffix.lower() in (".heic", ".heif"):
+            reason = "Pillow does not decode HEIF, so convert it to JPEG"
         raise InputError(
             f"{path} cannot be read as an image: {reason}. Replace or remove it, or skip such "
             "files with benchmark.skip_bad = true (skip_bad=True in Python)."
@@ -57,8 +69,7 @@ def _encode(data: bytes, channels: int, encoding: Encoding) -> Sample:
     if raw:
         return Sample.raw(_as_array(_upright(image, channels)))
     stored = np.frombuffer(bytearray(data), np.uint8)
-    upright = image.getexif().get(ExifTags.Base.Orientation, 1) not in range(2, 9)
-    if is_jpeg and upright and channels == 3 and image.mode in ("RGB", "L"):
+    if is_jpeg and _turn(image) is None and channels == 3 and image.mode in ("RGB", "L"):
         image.draft(image.mode, (1, 1))  # an eighth of the size finds the same faults sooner
         image.load()
         return Sample(stored, height, width, 3, JPEG, checksum(stored))
@@ -79,16 +90,29 @@ def _open(data: Any) -> Image.Image:
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """What sets the image upright. Unreadable EXIF data is no reason to refuse its pixels."""
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (OSError, SyntaxError, TypeError, ValueError, struct.error):
+        return None
+
+
 def _upright(image: Image.Image, channels: int) -> Image.Image:
     image.load()
-    ImageOps.exif_transpose(image, in_place=True)
+    if (turn := _turn(image)) is not None:
+        image = image.transpose(turn)
     if image.mode.startswith(("I", "F")):  # Pillow would clip deep greys at 255, not scale them
         values = np.asarray(image, np.float32)
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        # 32-bit modes have no fixed white. Take the first usual one that no pixel exceeds.
+        whites = {"F": (1, 255), "I": (255,)}.get(image.mode, ())
+        white = next((white for white in whites if values.max() <= white), 65535)
         image = Image.fromarray(np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8))
     elif image.has_transparency_data:  # as viewers show it; hidden pixels can be any colour
         white_sheet = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white_sheet, image.convert("RGBA"))
+    elif image.mode == "LAB":
+        image = image.convert("RGB")
     return image.convert("RGB" if channels == 3 else "L")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -84,13 +85,13 @@ class Images:
         """The samples at `indices`, which are positions, a slice or a boolean mask."""
         if not isinstance(indices, slice):
             indices = _checked(np.asarray(indices), len(self))
-        return replace(
-            self,
-            source_of=self.source_of[indices],
-            rows=self.rows[indices],
-            known_targets=self.known_targets[indices],
-            known_tasks=self.known_tasks[indices],
-        )
+        return self.take(indices)
+
+    def take(self, indices: Any) -> "Images":
+        """`subset`, for indices that are known to be good."""
+        columns = self.source_of, self.rows, self.known_targets, self.known_tasks
+        source_of, rows, targets, tasks = (column[indices] for column in columns)
+        return Images(self.sources, source_of, rows, targets, tasks, self.names)
 
     def relabel(self, targets: Any = None, task: Any = None) -> "Images":
         """The same samples with other labels or task labels: an array, or one value for all."""
@@ -119,15 +120,23 @@ class Images:
         """The same view, without a hold on sources that it does not use."""
         if len(self.sources) == 1 and len(self):
             return self
-        used, source_of = np.unique(self.source_of, return_inverse=True)
-        sources = tuple(self.sources[place] for place in used.tolist())
-        return replace(self, sources=sources, source_of=source_of.astype(np.int32))
+        used = np.bincount(self.source_of, minlength=len(self.sources)) > 0
+        sources = tuple(compress(self.sources, used))
+        return replace(
+            self, sources=sources, source_of=(used.cumsum(dtype="i4") - 1)[self.source_of]
+        )
 
     def fingerprint(self) -> int:
         """A key of the samples, their order and their labels."""
         used = self.compact()
         sources = (source.fingerprint for source in used.sources)
         return key_of(*sources, used.source_of, self.rows, self.targets, self.tasks)
+
+    def resolve_labels(self) -> None:
+        """Read the labels and tasks that are not known yet."""
+        if any(isinstance(source, DatasetSource) for source in self.sources):
+            self._resolved(self.known_targets, 0)
+            self._resolved(self.known_tasks, 1)
 
     def _resolved(self, known: np.ndarray, column: int) -> np.ndarray:
         if known.min(initial=0) != UNREAD:
