@@ -1,0 +1,96 @@
+"""What a loader yields, and the work from which backends make it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from cltoolkit.data.images import Images
+from cltoolkit.loading.translation import Pipelines
+from cltoolkit.sampling.epoch import Draw
+from cltoolkit.sampling.sampler import DistributedGroupSampler, spans
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    """This rank's rows of one global batch, ordered by group. Nothing ever overwrites them."""
+
+    x: Any  # [rows, channels, height, width]
+    y: Any  # [rows]
+    task: torch.Tensor  # [rows]
+    id: torch.Tensor  # [rows]; the sample's row in its source is `id % 2**32`
+    group: torch.Tensor  # [rows], a place in the list of groups
+    index: torch.Tensor  # [rows], the sample's place in its group
+    local_counts: list[int]  # rows per group on this rank
+    global_counts: list[int]  # rows per group over all ranks
+    loss_scale: float  # the local mean loss times this gives the global mean under DDP
+
+    def __len__(self) -> int:
+        return len(self.id)
+
+
+class Job(NamedTuple):
+    """This rank's rows for a run of steps."""
+
+    draw: Draw
+    positions: np.ndarray  # [rows], places in the pass's data
+
+
+@dataclass
+class Pass:
+    """A run of steps over fixed data."""
+
+    data: Images
+    pipelines: Pipelines
+    job: Callable[[int, int], Job]  # for the steps from start up to stop; called in order
+    start: int
+    stop: int | None
+    local_batch_size: int
+    world: int
+
+    def jobs(self, most_steps: int) -> Iterator[Job]:
+        return (self.job(start, stop) for start, stop in spans(self.start, self.stop, most_steps))
+
+
+def sampled_pass(
+    data: Images, pipelines: Pipelines, sampler: DistributedGroupSampler, epoch: int, start: int = 0
+) -> Pass:
+    """The rest of one of `sampler`'s epochs. `data` is the concatenation of its groups."""
+    plan, offsets = sampler.plan(epoch), np.cumsum([0, *sampler.group_sizes])
+    rank, world = sampler.rank, sampler.num_replicas
+
+    def job(first: int, stop: int) -> Job:
+        draw = plan.draw(first, stop, rank, world)
+        return Job(draw, offsets[draw.group] + draw.index)
+
+    return Pass(data, pipelines, job, start, plan.steps, -(-sampler.batch_size // world), world)
+
+
+def labels_of(job: Job, rows: Images) -> np.ndarray:
+    """y, task, id, group and index of a job's `rows`, as one array [5, rows]."""
+    return np.array(
+        (rows.known_targets, rows.known_tasks, rows.ids, job.draw.group, job.draw.index)
+    )
+
+
+def split(job: Job, x: Any, labels: Sequence[Any], world: int) -> Iterator[Batch]:
+    """Cut a job's results into its batches. They are numpy arrays or tensors."""
+    local_counts, global_counts = job.draw.local_counts.tolist(), job.draw.global_counts.tolist()
+    sizes = [sum(counts) for counts in local_counts]
+    columns = [_pieces(column, sizes) for column in (x, *labels)]
+    for size, local, whole, *fields in zip(
+        sizes, local_counts, global_counts, *columns, strict=True
+    ):
+        yield Batch(*fields, local, whole, size * world / (sum(whole) or 1))  # type: ignore
+
+
+def _pieces(column: Any, sizes: list[int]) -> Sequence[Any]:
+    if isinstance(column, np.ndarray):  # a tensor each, so that saving one does not save them all
+        pieces, start = [], 0
+        for size in sizes:
+            pieces.append(torch.from_numpy(column[start : start + size]))
+            start += size
+        return pieces
+    return [column] if len(sizes) == 1 else column.split(sizes)

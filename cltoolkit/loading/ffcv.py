@@ -1,0 +1,130 @@
+"""The `ffcv` backend's renderer: one FFCV pipeline per process, for every file and experience.
+
+An FFCV Loader reads one file, compiles anew, cuts its order into equal batches, reuses its output
+buffers and hangs if its thread fails. So there is one Loader, and we drive its iterator's pipeline
+ourselves. In place of sample numbers it is handed this rank's work table, whose addresses point
+into any number of `.beton` files and at output memory that the batch owns. FFCV compiles and
+threads the pipeline and decodes the JPEGs; our kernels then apply the keyed augmentation.
+"""
+
+import os
+import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+
+from cltoolkit.base.errors import InputError
+from cltoolkit.base.jit import pointer
+from cltoolkit.data.beton import BETON, load_ffcv
+from cltoolkit.data.records import ADDRESS, BYTES, ENCODED, HEIGHT, KIND, RAW, WIDTH, Sample
+from cltoolkit.loading import rendering
+from cltoolkit.loading.kernels import jpeg
+from cltoolkit.loading.kernels.render import render
+
+ROWS_PER_TASK = 8
+
+
+class FfcvRenderer:
+    beton = True
+
+    def __init__(self, workers: int) -> None:
+        self._threads = min(max(workers, 1), numba.config.NUMBA_NUM_THREADS)  # type: ignore
+        self._iterator, self._thread = _pipeline()
+
+    def submit(self, table: np.ndarray, size_in_bytes: int) -> list[Future[None]]:
+        return [self._thread.submit(self._run, table)]
+
+    def _run(self, table: np.ndarray) -> None:
+        table = rendering.run_by_pillow(table, table[:, KIND] == ENCODED)
+        numba.set_num_threads(self._threads)
+        (failures,) = self._iterator.run_pipeline(0, table, 0, None)
+        if failures.any():
+            raise InputError(
+                "FFCV cannot decode a JPEG in a .beton file. Write the file again; if it is in "
+                "the cache folder, delete it."
+            )
+
+    def close(self) -> None:
+        """The pipeline is kept, so that the next loader does not compile it again."""
+
+
+@cache
+def _pipeline() -> tuple[Any, ThreadPoolExecutor]:
+    """FFCV's iterator, and the one thread that may run it."""
+    ffcv = load_ffcv()
+    from ffcv.loader.epoch_iterator import EpochIterator
+
+    class DrivenIterator(EpochIterator):
+        def start(self) -> None:
+            """Its own thread would hide exceptions."""
+
+    threads = torch.get_num_threads(), numba.get_num_threads()
+    with tempfile.TemporaryDirectory() as folder:
+        anchor = Path(folder) / "anchor.beton"
+        pixel = Sample.raw(np.zeros((1, 1, 1), np.uint8))
+        BETON.write(anchor, lambda: [pixel], np.zeros((1, 2), np.int64))
+        unused = dict.fromkeys(ffcv.reader.Reader(os.fspath(anchor)).field_names)
+        loader = ffcv.Loader(
+            os.fspath(anchor),
+            batch_size=1,
+            num_workers=numba.config.NUMBA_NUM_THREADS,  # type: ignore[attr-defined]
+            drop_last=False,
+            pipelines=unused | {"image": ffcv.pipeline.PipelineSpec("image", decoder=_decoder())},
+        )
+        iterator = DrivenIterator(loader, [])
+    torch.set_num_threads(threads[0])
+    numba.set_num_threads(threads[1])
+    return iterator, ThreadPoolExecutor(1, "cltoolkit-ffcv")
+
+
+def _decoder() -> Any:
+    from ffcv.libffcv import imdecode
+    from ffcv.pipeline.compiler import Compiler
+    from ffcv.pipeline.operation import Operation
+
+    class TableDecoder(Operation):
+        def declare_state_and_memory(self, previous_state: Any) -> tuple[Any, None]:
+            return replace(previous_state, jit_mode=True, shape=(), dtype=np.dtype(bool)), None
+
+        def generate_code(self) -> Any:
+            return _decode_function(Compiler.compile(imdecode), Compiler.get_iterator())
+
+    return TableDecoder()
+
+
+def _decode_function(imdecode: Any, task_range: Any) -> Any:
+    no_library = jpeg.UNAVAILABLE
+
+    @numba.njit(nogil=True)
+    def decode_rows(table: np.ndarray) -> bool:  # pragma: no cover (compiled)
+        library, pixels = no_library.copy(), np.empty(0, np.uint8)
+        for row in range(len(table)):
+            work = table[row]
+            if work[KIND] != RAW:
+                height, width = work[HEIGHT], work[WIDTH]
+                if len(pixels) < height * width * 3:
+                    pixels = np.empty(height * width * 3, np.uint8)
+                file = numba.carray(pointer(work[ADDRESS]), work[BYTES], np.uint8)
+                if imdecode(file, pixels, height, width, height, width, 0, 0, 1, 1, False, False):
+                    return True
+                work[ADDRESS], work[KIND] = pixels.ctypes.data, RAW
+            render(table[row : row + 1], library)
+        return False
+
+    def decode(
+        table: np.ndarray, _: Any, metadata: Any, storage: Any
+    ) -> np.ndarray:  # pragma: no cover
+        failures = np.empty(-(-len(table) // ROWS_PER_TASK), np.bool_)
+        for task in task_range(len(failures)):
+            start = np.int64(task) * ROWS_PER_TASK
+            failures[task] = decode_rows(table[start : start + ROWS_PER_TASK])
+        return failures
+
+    decode.is_parallel = True  # type: ignore[attr-defined]
+    return decode

@@ -1,0 +1,4 @@
+"""The numba kernels. `geometry` draws each sample's parameters; `render` makes its pixels.
+
+numba notices a change to a kernel's own file only. After editing one, run `make clean`.
+"""

@@ -1,0 +1,108 @@
+"""The fused kernels: from a work table to finished pixels, touching only what the window shows."""
+
+import numba
+import numpy as np
+
+from cltoolkit.base.jit import inlined, kernel, pointer
+from cltoolkit.data.records import (
+    ADDRESS,
+    BYTES,
+    CHANNELS,
+    CHECKSUM,
+    JPEG,
+    KIND,
+    WIDTH,
+    checksum,
+)
+from cltoolkit.loading.kernels import jpeg
+from cltoolkit.loading.kernels.geometry import (
+    BOX_SIZE,
+    BOX_START,
+    CONSTANT,
+    FILTER,
+    PAD_MODE,
+    RESIZED,
+    SIZE,
+    START,
+)
+from cltoolkit.loading.kernels.resample import resample, weigh
+from cltoolkit.loading.kernels.window import write_window
+
+# A JPEG is decoded at reduced scale while that leaves this many pixels for each of the output's.
+MIN_OVERSAMPLING = 3
+
+
+@kernel
+def render_plain(table: np.ndarray) -> None:
+    """Raw pixels that need no resize. Small-image runs never compile more than this."""
+    for row in range(len(table)):
+        work = table[row]
+        whole = 0, 0, work[RESIZED], work[RESIZED + 1]
+        write_window(work, work[ADDRESS], work[WIDTH] * work[CHANNELS], whole)
+
+
+@kernel
+def render(table: np.ndarray, library: np.ndarray) -> int:
+    """Raw pixels or JPEG, resized or not. Returns the first row whose JPEG has changed, or -1."""
+    decoded, resized = np.empty(0, np.uint8), np.empty(0, np.uint8)
+    for row in range(len(table)):
+        work = table[row]
+        channels, reduction = work[CHANNELS], _reduction(work)
+        (top, height), (left, width) = _visible(work, 0), _visible(work, 1)
+        shown = region = top, left, height, width
+        if work[FILTER]:
+            vertical = _weights(work, 0, reduction, top, height)
+            horizontal = _weights(work, 1, reduction, left, width)
+            (top, height), (left, width) = _extent(vertical), _extent(horizontal)
+            region = top, left, height, width
+        stride = work[WIDTH] * channels
+        source = work[ADDRESS] + top * stride + left * channels
+        if work[KIND] == JPEG:
+            data = numba.carray(pointer(work[ADDRESS]), work[BYTES], np.uint8)
+            if checksum(data) != work[CHECKSUM]:
+                return row
+            if len(decoded) < jpeg.room_for(height, width):
+                decoded = np.empty(jpeg.room_for(height, width), np.uint8)
+            file, full_width = (work[ADDRESS], work[BYTES]), -(-work[WIDTH] // reduction)
+            target = np.int64(decoded.ctypes.data)
+            source, stride = jpeg.decode(library, file, reduction, full_width, region, target)
+        if work[FILTER]:
+            if len(resized) < shown[2] * shown[3] * channels:
+                resized = np.empty(shown[2] * shown[3] * channels, np.uint8)
+            resample(source, stride, channels, vertical, horizontal, np.int64(resized.ctypes.data))
+            source, stride = np.int64(resized.ctypes.data), shown[3] * channels
+        write_window(work, source, stride, shown)
+    return -1
+
+
+@inlined
+def _visible(work: np.ndarray, axis: int) -> tuple[int, int]:
+    """The start and length of what the window shows of the resized image. It is never empty."""
+    size = work[RESIZED + axis]
+    if work[PAD_MODE] != CONSTANT:
+        return 0, size
+    start = min(max(work[START + axis], 0), size - 1)
+    return start, max(min(work[START + axis] + work[SIZE + axis], size) - start, 1)
+
+
+@inlined
+def _reduction(work: np.ndarray) -> int:
+    shrink = min(work[BOX_SIZE] / work[RESIZED], work[BOX_SIZE + 1] / work[RESIZED + 1])
+    reduction = 1
+    while work[KIND] == JPEG and reduction < 8 and shrink >= 2 * reduction * MIN_OVERSAMPLING:
+        reduction *= 2
+    return reduction
+
+
+@inlined
+def _weights(
+    work: np.ndarray, axis: int, reduction: int, start: int, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    box_start, box_size = work[BOX_START + axis] / reduction, work[BOX_SIZE + axis] / reduction
+    return weigh(work[FILTER], box_start, box_size, work[RESIZED + axis], start, count)
+
+
+@inlined
+def _extent(weighing: tuple[np.ndarray, np.ndarray]) -> tuple[int, int]:
+    firsts, weights = weighing
+    return firsts[0], firsts[-1] + weights.shape[1] - firsts[0]

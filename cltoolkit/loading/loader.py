@@ -1,0 +1,115 @@
+"""`make_loader`: batches from several groups of data, for users' own training loops."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
+
+import torch
+
+from cltoolkit.base.errors import InputError
+from cltoolkit.base.options import LoaderOptions, parse
+from cltoolkit.data.adapters import as_images, is_list_of_datasets
+from cltoolkit.data.images import Images, join
+from cltoolkit.data.transforms import Transform
+from cltoolkit.loading.batch import Batch, sampled_pass
+from cltoolkit.loading.engine import Engine
+from cltoolkit.loading.translation import Pipelines
+from cltoolkit.sampling.sampler import DistributedGroupSampler
+
+
+class Loader:
+    """Each iteration is one epoch of this rank's batches. Made by `make_loader`."""
+
+    def __init__(
+        self, data: Images, pipelines: Pipelines, sampler: DistributedGroupSampler, engine: Engine
+    ) -> None:
+        self._data, self._pipelines, self._sampler, self._engine = data, pipelines, sampler, engine
+        self.backend: str = engine.prepare(data, pipelines)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Batch]:
+        sampler = self._sampler
+        sampler.begin_pass()
+        work = sampled_pass(self._data, self._pipelines, sampler, sampler.epoch, sampler.step)
+        batches = self._engine.batches(work)
+        for batch in batches:
+            sampler.step += 1
+            yield batch
+            if not self._engine.is_running(batches):
+                raise RuntimeError(
+                    "This loader was closed, or iterated again, in mid-epoch. It runs one "
+                    "iteration at a time: make a second loader for the other."
+                )
+        sampler.end_pass()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next iteration's epoch. Without it, they count up from 0."""
+        self._sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, int]:
+        """The position after the last batch consumed. It loads on any number of ranks."""
+        return self._sampler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._sampler.load_state_dict(state)
+
+    def close(self) -> None:
+        """Stop the workers now, not when the loader is collected."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def make_loader(
+    groups: Any,
+    batch_size: int,
+    ratios: Sequence[float] | None = None,
+    transform: Transform | Sequence[Transform | None] | None = None,
+    backend: str = "auto",
+    shuffle: bool = True,
+    seed: int = 0,
+    *,
+    epoch_group: int | Literal["longest"] | None = 0,
+    drop_last: bool = False,
+    oversample: bool = True,
+    num_replicas: int | None = None,
+    rank: int | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    device: torch.device | str = "cpu",
+    channels_last: bool = False,
+    **settings: Any,
+) -> Loader:
+    """Make a loader that draws every batch from all `groups`, in their `ratios`.
+
+    Args:
+        groups: A list of datasets, or one dataset.
+        batch_size: The global batch, summed over ranks and groups.
+        transform: A torchvision transform, or a list with one per group. If it does not convert
+            the images, they come out as floats in [0, 1].
+        backend: "auto", "packed", "ffcv", "prefer-ffcv" or "torch".
+        collate_fn: Takes a list of transformed samples, and returns (x, y). It needs "torch".
+        device: Where the batches arrive.
+        settings: Any key of a config's `[loader]` table, such as `workers` or `cache_dir`.
+
+    The other arguments are `DistributedGroupSampler`'s.
+    """
+    options = parse(LoaderOptions, {"backend": backend, **settings})
+    parts = [as_images(group) for group in (groups if is_list_of_datasets(groups) else [groups])]
+    if isinstance(transform, list | tuple) and len(transform) != len(parts):
+        raise InputError(
+            f"There are {len(transform)} transforms for {len(parts)} groups. Give one for each, "
+            "or join steps with torchvision's Compose."
+        )
+    sampler = DistributedGroupSampler(
+        parts, batch_size, ratios, epoch_group, shuffle, seed, drop_last, num_replicas, rank,
+        oversample=oversample,
+    )  # fmt: skip
+    engine = Engine(
+        options, torch.device(device), channels_last=channels_last, collate_fn=collate_fn
+    )
+    return Loader(join(parts).compact(), Pipelines(transform), sampler, engine)

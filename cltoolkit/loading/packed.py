@@ -1,0 +1,165 @@
+"""The `packed` backend: fused kernels on threads, over arrays and memory-mapped stores."""
+
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from cltoolkit.loading import rendering
+from cltoolkit.loading.batch import Batch, Job, Pass, labels_of, split
+from cltoolkit.loading.device import DeviceFeed
+from cltoolkit.loading.readers import Readers
+from cltoolkit.loading.tuning import Tuning
+
+# Small batches are made several steps at a time, so that Python's share of each is small.
+JOB_BYTES = 8 * 2**20
+MAX_JOB_STEPS = 64
+# Less work than this is done sooner than it is handed to a thread.
+THREAD_BYTES = 2**19
+PART_BYTES = 4 * 2**20
+
+
+class Renderer(Protocol):
+    beton: bool
+
+    def submit(self, table: np.ndarray, size_in_bytes: int) -> list[Future[None]]:
+        """Render `table`. It is done when the futures are."""
+
+    def close(self) -> None: ...
+
+
+class Threads:
+    """Renders on a pool of threads; with no workers, on the caller's."""
+
+    beton = False
+
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+        self._pool = ThreadPoolExecutor(workers, "cltoolkit-loader") if workers else None
+
+    def submit(self, table: np.ndarray, size_in_bytes: int) -> list[Future[None]]:
+        if self._pool is None or (size_in_bytes < THREAD_BYTES and rendering.is_plain(table)):
+            rendering.run(table)
+            return []
+        parts = min(self._workers, max(1, size_in_bytes // PART_BYTES))
+        length = -(-len(table) // parts)
+        starts = range(0, len(table), length)
+        return [self._pool.submit(rendering.run, table[start : start + length]) for start in starts]
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown()
+
+
+class Memory:
+    """Output memory that is used again once no batch refers to it. Fresh pages are slow."""
+
+    SPARE = 4
+
+    def __init__(self) -> None:
+        self._free: deque[np.ndarray] = deque(maxlen=self.SPARE)
+
+    def take(self, size: int) -> np.ndarray:
+        block = self._free.pop() if self._free else None
+        if block is None or not size + 64 <= block.size <= 16 * size + 64:
+            block = np.empty(size + size // 8 + 64, np.uint8)
+        # Views of this array refer to it, not to `block`, since it is made from a buffer.
+        lent = np.frombuffer(block.data, np.uint8, size, -block.ctypes.data % 64)
+        weakref.finalize(lent, self._free.append, block).atexit = False
+        return lent
+
+
+class _Pending(NamedTuple):
+    job: Job
+    labels: np.ndarray
+    table: np.ndarray
+    pixels: Any
+    futures: list[Future[None]]
+
+
+class PackedBackend:
+    def __init__(
+        self, renderer: Renderer, readers: Readers, feed: DeviceFeed, tuning: Tuning
+    ) -> None:
+        self._renderer, self._readers, self._feed, self._tuning = renderer, readers, feed, tuning
+        self._memory = Memory()
+
+    def batches(self, work: Pass) -> Iterator[Batch]:
+        # On the CPU the kernels finish the batch. A GPU is sent uint8, and finishes it itself.
+        as_float = work.pipelines.is_float and self._feed.device.type == "cpu"
+        batch_bytes = work.local_batch_size * 4 * np.prod(self._example_shape(work)).item()
+        pending: deque[_Pending] = deque()
+        try:
+            for job in work.jobs(min(max(JOB_BYTES // batch_bytes, 1), MAX_JOB_STEPS)):
+                pending.append(self._start(work, job, as_float))
+                while pending and self._is_due(pending):
+                    yield from self._collect(work, pending)
+            while pending:
+                yield from self._collect(work, pending)
+        finally:  # the kernels hold bare addresses, so their memory must outlive them
+            wait([future for job in pending for future in job.futures if not future.cancel()])
+
+    def _is_due(self, pending: deque[_Pending]) -> bool:
+        tasks = sum(len(job.futures) for job in pending) - len(pending[0].futures)
+        enough_ahead = len(pending) > self._tuning.prefetch and tasks >= self._tuning.workers
+        return enough_ahead or not pending[0].futures or len(pending) > 4 * self._tuning.workers
+
+    def _example_shape(self, work: Pass) -> tuple[int, int, int]:
+        records = self._readers.records(work.data.subset(slice(1)), self._renderer.beton)
+        zero = np.zeros(1, np.int64)
+        return rendering.shape_of(
+            rendering.plan(records, zero, zero, work.pipelines), work.pipelines
+        )
+
+    def _start(self, work: Pass, job: Job, as_float: bool) -> _Pending:
+        rows = work.data.take(job.positions)
+        records = self._readers.records(rows, self._renderer.beton)
+        table = rendering.plan(records, job.draw.key, job.draw.group, work.pipelines)
+        shape = (
+            rendering.shape_of(table, work.pipelines) if len(rows) else self._example_shape(work)
+        )
+        channels, height, width = shape
+        sample_bytes = channels * height * width * (4 if as_float else 1)
+        pixels: Any
+        if as_float:
+            pixels = (
+                self._memory.take(len(rows) * sample_bytes).view(np.float32).reshape(-1, *shape)
+            )
+            address = pixels.ctypes.data
+        else:
+            pixels = torch.empty(
+                len(rows),
+                height,
+                width,
+                channels,
+                dtype=torch.uint8,
+                pin_memory=self._feed.pin_memory,
+            )
+            address = pixels.data_ptr()
+        rendering.aim(table, address, sample_bytes, work.pipelines.tones if as_float else None)
+        futures = self._renderer.submit(table, len(rows) * sample_bytes) if len(rows) else []
+        return _Pending(job, labels_of(job, rows), table, pixels, futures)
+
+    def _collect(self, work: Pass, pending: deque[_Pending]) -> Iterator[Batch]:
+        for future in pending[0].futures:
+            future.result()
+        job, labels, table, x, _ = pending.popleft()
+        feed = self._feed
+        if isinstance(x, torch.Tensor):
+            pixels, numbers = x, labels
+            x, labels = feed.beside_step(
+                lambda: [
+                    feed.finish(feed.send(pixels), feed.send(table), work.pipelines),
+                    feed.send(numbers),
+                ]
+            )
+        elif feed.layout != torch.contiguous_format:
+            x = feed.laid_out(torch.from_numpy(x))
+        return split(job, x, list(labels), work.world)
+
+    def close(self) -> None:
+        self._renderer.close()

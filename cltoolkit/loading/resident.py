@@ -1,0 +1,72 @@
+"""Small datasets that live on the GPU whole, and are augmented there."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from cltoolkit.data.images import Images
+from cltoolkit.data.sources import ArraySource, Source
+from cltoolkit.loading import device, rendering
+from cltoolkit.loading.batch import Batch, Job, Pass, labels_of, split
+from cltoolkit.loading.device import DeviceFeed
+from cltoolkit.loading.readers import Readers
+
+MAX_SOURCES = 8  # each costs a round of kernel launches per job
+JOB_BYTES = 64 * 2**20
+MAX_JOB_STEPS = 64
+
+
+class ResidentBackend:
+    def __init__(self, readers: Readers, feed: DeviceFeed, limit_in_bytes: int) -> None:
+        self._readers, self._feed, self._limit = readers, feed, limit_in_bytes
+        self._uploaded: weakref.WeakKeyDictionary[Source, torch.Tensor] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def suits(self, work: Pass) -> bool:
+        """Whether the data is a few arrays that fit beside those uploaded, and needs no resize."""
+        sources: Any = work.data.sources
+        if work.pipelines.resamples or len(sources) > MAX_SOURCES:
+            return False
+        if not all(isinstance(source, ArraySource) for source in sources):
+            return False
+        return sum(source.pixels.nbytes for source in {*sources, *self._uploaded}) <= self._limit
+
+    def batches(self, work: Pass) -> Iterator[Batch]:
+        example: Any = work.data.sources[0]
+        batch_bytes = work.local_batch_size * 4 * example.pixels[0].size
+        for job in work.jobs(min(max(JOB_BYTES // batch_bytes, 1), MAX_JOB_STEPS)):
+            x, labels = self._feed.beside_step(lambda: self._make(work, job))  # noqa: B023
+            yield from split(job, x, list(labels), work.world)
+
+    def _make(self, work: Pass, job: Job) -> list[Any]:
+        feed, rows = self._feed, work.data.take(job.positions)
+        labels = feed.send(labels_of(job, rows))
+        if len(rows):
+            return [self._pixels(work, rows, job.draw.key, job.draw.group), labels]
+        zero = np.zeros(1, np.int64)
+        return [self._pixels(work, work.data.take(zero), zero, zero)[:0], labels]
+
+    def _pixels(self, work: Pass, rows: Images, keys: np.ndarray, groups: np.ndarray) -> Any:
+        feed = self._feed
+        plan = rendering.plan(self._readers.records(rows), keys, groups, work.pipelines)
+        channels, height, width = rendering.shape_of(plan, work.pipelines)
+        table = feed.send(plan)
+        pixels = torch.empty(
+            len(rows), height, width, channels, dtype=torch.uint8, device=feed.device
+        )
+        for source, where in rows.by_source():
+            places = where if isinstance(where, slice) else feed.send(where)
+            own_rows = feed.send(rows.rows[where])
+            pixels[places] = device.window(
+                self._upload(source), own_rows, table[places], (height, width)
+            )
+        return feed.finish(pixels, table, work.pipelines)
+
+    def _upload(self, source: Any) -> torch.Tensor:
+        if source not in self._uploaded:
+            self._uploaded[source] = torch.tensor(source.pixels, device=self._feed.device)
+        return self._uploaded[source]
