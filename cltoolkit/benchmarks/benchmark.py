@@ -1,0 +1,129 @@
+"""A benchmark, and the helpers that reshape its stream. All of them stay lazy, and compose."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from cltoolkit.base.errors import InputError, whole_number
+from cltoolkit.base.keys import key_of
+from cltoolkit.benchmarks.stream import Experience, Stream
+from cltoolkit.data.adapters import as_images
+from cltoolkit.data.images import Images, grouped
+from cltoolkit.data.transforms import Transform, without_augmentation
+from cltoolkit.sampling.permutation import shuffled
+
+Transforms = Transform | Sequence[Transform | None] | None
+
+
+@dataclass(eq=False)
+class Benchmark:
+    stream: Stream
+    transform: Transforms  # a list is [new samples, replayed samples]
+    eval_transform: Transform | None
+    all_tests: Callable[[], list[Images]] | None = None  # where they are known in advance
+    classes: int | None = None  # outputs that a head needs, where that is known in advance
+    tasks: int | None = None  # heads, where there are task labels
+    backend: str = "auto"
+
+    def take(self, experiences: int) -> "Benchmark":
+        """Only the first `experiences`."""
+        limit, length = whole_number("The number to take", experiences, 1), self.stream.length
+        stream = Stream(
+            lambda: islice(self.stream, limit),
+            None if length is None else min(limit, length),
+            self.stream.keep_past,
+            ends=True,
+        )
+        return replace(self, stream=stream)
+
+    def map(self, function: Callable[[Experience], Any]) -> "Benchmark":
+        """Apply `function` to each experience. It returns an Experience, or new training data."""
+
+        def mapped(experience: Experience) -> Iterator[Experience]:
+            result = function(experience)
+            is_whole = isinstance(result, Experience)
+            yield result if is_whole else replace(experience, train=as_images(result))
+
+        return self._reshaped(mapped, self.stream.length)
+
+    def with_validation(
+        self, fraction: float, *, balanced: bool = False, as_test: bool = False, seed: int = 0
+    ) -> "Benchmark":
+        """Hold out `fraction` of each experience, or with `balanced`, of each of its classes.
+
+        With `as_test`, the held-out samples replace the test sets, for tuning.
+        """
+        if not 0 < fraction < 1:
+            raise InputError(f"The validation fraction is {fraction}. It must be between 0 and 1.")
+
+        def split(experience: Experience) -> Iterator[Experience]:
+            train = experience.train
+            order = permutation(len(train), "validation", seed, experience.index)
+            strata = [order[w] for _, w in grouped(train.targets[order])] if balanced else [order]
+            held = np.zeros(len(train), bool)
+            for members in strata:
+                held[members[: min(round(fraction * len(members)), len(members) - 1)]] = True
+            validation = train.take(held) if held.any() else None
+            changes = {"test" if as_test else "validation": validation}
+            yield replace(experience, train=train.take(~held), **changes)  # type: ignore[arg-type]
+
+        benchmark = self._reshaped(split, self.stream.length)
+        return replace(benchmark, all_tests=None) if as_test else benchmark
+
+    def data_incremental(self, size: int, *, shuffle: bool = True, seed: int = 0) -> "Benchmark":
+        """Cut each experience into experiences of `size` samples."""
+        return self._cut(size, shuffle, seed, evaluate_each=True)
+
+    def online(self, size: int, *, shuffle: bool = True, seed: int = 0) -> "Benchmark":
+        """As `data_incremental`, but evaluated only where the original experiences end."""
+        return self._cut(size, shuffle, seed, evaluate_each=False)
+
+    def _cut(self, size: int, shuffle: bool, seed: int, evaluate_each: bool) -> "Benchmark":
+        whole_number("The size of an experience", size, 1)
+
+        def pieces(experience: Experience) -> Iterator[Experience]:
+            total = len(experience.train)
+            order = (
+                permutation(total, "cut", seed, experience.index) if shuffle else np.arange(total)
+            )
+            for start in range(0, total, size):
+                due = evaluate_each or (experience.evaluate and start + size >= total)
+                train = experience.train.take(order[start : start + size])
+                yield replace(experience, train=train, evaluate=due)
+
+        return self._reshaped(pieces, None)
+
+    def _reshaped(
+        self, expand: Callable[[Experience], Iterator[Experience]], length: int | None
+    ) -> "Benchmark":
+        def build() -> Iterator[Experience]:
+            for experience in self.stream:
+                yield from expand(experience)
+
+        return replace(self, stream=Stream(build, length, self.stream.keep_past, self.stream.ends))
+
+
+def enable_ffcv(benchmark: Benchmark) -> Benchmark:
+    """Load `benchmark` through FFCV wherever it can be. Its `.beton` files are written on first use."""
+    benchmark.backend = "prefer-ffcv"
+    return benchmark
+
+
+def permutation(size: int, *name: int | str) -> np.ndarray:
+    """A shuffle of range(size) that depends on `name` alone, not on any library's version."""
+    return shuffled(size, key_of(*name), size)
+
+
+def transforms_for(
+    transform: Transforms, eval_transform: Transform | None, examples: Images | None
+) -> tuple[Transforms, Transform | None]:
+    """The training transform, and the evaluation transform, derived if it was not given."""
+    if eval_transform is None:
+        first: Any = (
+            transform[0] if isinstance(transform, list | tuple) and transform else transform
+        )
+        eval_transform = without_augmentation(first, examples)
+    return transform, eval_transform

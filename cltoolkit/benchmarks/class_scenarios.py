@@ -1,0 +1,227 @@
+"""Scenarios that split one dataset by class."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from cltoolkit.base.errors import InputError, whole_number
+from cltoolkit.benchmarks.benchmark import Benchmark, Transforms, permutation, transforms_for
+from cltoolkit.benchmarks.stream import Experience, Stream
+from cltoolkit.data.adapters import as_images, match_classes
+from cltoolkit.data.images import Images, grouped
+from cltoolkit.data.transforms import Transform
+
+ClassOrder = Literal["sorted", "random"] | Sequence[int]
+
+
+def class_incremental(
+    train: Any,
+    test: Any,
+    experiences: int | Sequence[int],
+    transform: Transforms = None,
+    eval_transform: Transform | None = None,
+    *,
+    class_order: ClassOrder = "sorted",
+    first_classes: int | None = None,
+    blur: float = 0,
+    seed: int = 0,
+    keep_past: bool = True,
+) -> Benchmark:
+    """Each experience brings new classes, and one head must tell all classes apart.
+
+    Args:
+        experiences: How many there are, or a list of how many classes each has. Where the classes
+            do not divide evenly, the first experiences get one more.
+        class_order: "sorted", "random" (from `seed`), or a list of labels.
+        first_classes: The classes in a larger first experience.
+        blur: The share of training samples that move to another experience, chosen at random.
+    """
+    train, test = splits(train, test)
+    sets = _class_sets(train, experiences, class_order, first_classes, seed)
+    homes = _homes(train.targets, sets)
+    if not 0 <= blur < 1:
+        raise InputError(f"blur is {blur}. It is a share of the samples, from 0 up to 1.")
+    if blur and len(sets) > 1:
+        placed = np.flatnonzero(homes >= 0)
+        moved = placed[permutation(len(placed), "blur", seed)[: round(blur * len(placed))]]
+        homes[moved] = (homes[moved] + 1 + np.arange(len(moved)) % (len(sets) - 1)) % len(sets)
+    tests = _tests(test, sets)
+
+    def build() -> Iterator[Experience]:
+        return (Experience(train.take(homes == n), tests[n]) for n in range(len(sets)))
+
+    stream = Stream(build, len(sets), keep_past)
+    transforms = transforms_for(transform, eval_transform, test)
+    return Benchmark(stream, *transforms, lambda: tests, int(np.concatenate(sets).max()) + 1)
+
+
+def shared_labels(
+    train: Any,
+    test: Any,
+    experiences: int | Sequence[int],
+    transform: Transforms = None,
+    eval_transform: Transform | None = None,
+    *,
+    class_order: ClassOrder = "sorted",
+    first_classes: int | None = None,
+    seed: int = 0,
+    keep_past: bool = True,
+) -> Benchmark:
+    """Domain-incremental: split as `class_incremental`, with each experience's labels from 0."""
+    train, test = splits(train, test)
+    sets = _class_sets(train, experiences, class_order, first_classes, seed)
+    return _renumbered(train, test, sets, (transform, eval_transform), keep_past, with_tasks=False)
+
+
+def task_incremental(
+    train: Any,
+    test: Any,
+    experiences: int | Sequence[int],
+    transform: Transforms = None,
+    eval_transform: Transform | None = None,
+    *,
+    class_order: ClassOrder = "sorted",
+    first_classes: int | None = None,
+    seed: int = 0,
+    keep_past: bool = True,
+) -> Benchmark:
+    """As `shared_labels`, and each sample has its experience as a task label, to choose a head."""
+    train, test = splits(train, test)
+    sets = _class_sets(train, experiences, class_order, first_classes, seed)
+    return _renumbered(train, test, sets, (transform, eval_transform), keep_past, with_tasks=True)
+
+
+def returning_classes(
+    train: Any,
+    test: Any,
+    experiences: int,
+    transform: Transforms = None,
+    eval_transform: Transform | None = None,
+    *,
+    visits: int = 2,
+    seed: int = 0,
+    keep_past: bool = True,
+) -> Benchmark:
+    """Each class turns up in `visits` experiences, with new samples each time. One test set."""
+    train, test = splits(train, test)
+    members = [where for _, where in grouped(train.targets)]
+    whole_number("visits", visits, 1)
+    if not visits <= whole_number("experiences", experiences, 1) <= visits * len(members):
+        raise InputError(
+            f"{len(members)} classes with {visits} visits each fill from {visits} to "
+            f"{visits * len(members)} experiences, not {experiences}. Change one of the two."
+        )
+    homes, load = np.empty(len(train), np.int64), np.zeros(experiences, np.int64)
+    for number in permutation(len(members), "returning", seed).tolist():
+        order = permutation(experiences, "visits", seed, number)
+        chosen = order[np.argsort(load[order], kind="stable")[:visits]]  # the emptiest so far
+        load[chosen] += 1
+        size = len(members[number])
+        homes[members[number]] = chosen[permutation(size, "samples", seed, number) % visits]
+
+    def build() -> Iterator[Experience]:
+        return (Experience(train.take(homes == n), test) for n in range(experiences))
+
+    transforms = transforms_for(transform, eval_transform, test)
+    return Benchmark(
+        Stream(build, experiences, keep_past), *transforms, lambda: [test], width(train)
+    )
+
+
+def splits(train: Any, test: Any) -> tuple[Images, Images]:
+    """Both splits as `Images`, with classes matched by name where both name them."""
+    train, test = as_images(train), as_images(test)
+    for name, split in (("training", train), ("test", test)):
+        if not len(split):
+            raise InputError(f"The {name} data is empty. Give it at least one sample.")
+    return train, test if train.names is None else match_classes(test, train.names, "the test data")
+
+
+def width(images: Images) -> int:
+    return int(images.targets.max()) + 1
+
+
+def _class_sets(
+    train: Images, experiences: Any, order: Any, first: int | None, seed: int
+) -> list[np.ndarray]:
+    labels = _ordered(np.unique(train.targets), order, seed)
+    if isinstance(experiences, Sequence):
+        sizes = [whole_number("A class count in experiences", size, 1) for size in experiences]
+        if first is not None or sum(sizes) != len(labels):
+            raise InputError(
+                f"experiences lists {sum(sizes)} classes, and there are {len(labels)}. Make them "
+                "add up, and leave first_classes unset."
+            )
+        return np.split(labels, np.cumsum(sizes)[:-1])
+    total = whole_number("experiences", experiences, 1)
+    if total - 1 + (1 if first is None else whole_number("first_classes", first, 1)) > len(labels):
+        beside = "" if first is None else f", with {first} in the first"
+        raise InputError(
+            f"{len(labels)} classes cannot fill {total} experiences{beside}. Lower experiences."
+        )
+    if first is None or total == 1:
+        return np.array_split(labels, total)
+    return [labels[:first], *np.array_split(labels[first:], total - 1)]
+
+
+def _ordered(labels: np.ndarray, order: Any, seed: int) -> np.ndarray:
+    if isinstance(order, str):
+        if order not in ("sorted", "random"):
+            raise InputError(f'class_order is {order!r}. Use "sorted", "random" or a list.')
+        return labels if order == "sorted" else labels[permutation(len(labels), "classes", seed)]
+    listed, known = [int(label) for label in order], set(labels.tolist())
+    for label in listed:
+        if label not in known:
+            raise InputError(f"class_order has {label} twice, or it is no label in the data.")
+        known.remove(label)
+    return np.array(listed, np.int64)
+
+
+def _homes(targets: np.ndarray, sets: list[np.ndarray]) -> np.ndarray:
+    """Each sample's experience, or -1 for a class that is left out."""
+    table = np.full(max(targets.max(), np.concatenate(sets).max()) + 1, -1)
+    for number, labels in enumerate(sets):
+        table[labels] = number
+    return table[targets]
+
+
+def _tests(test: Images, sets: list[np.ndarray]) -> list[Images]:
+    homes = _homes(test.targets, sets)
+    tests = [test.take(homes == number) for number in range(len(sets))]
+    for labels, part in zip(sets, tests, strict=True):
+        if not len(part):
+            raise InputError(
+                f"The test data has no sample of the classes {labels.tolist()}. Add some."
+            )
+    return tests
+
+
+def _renumbered(
+    train: Images,
+    test: Images,
+    sets: list[np.ndarray],
+    transforms: tuple[Transforms, Transform | None],
+    keep_past: bool,
+    with_tasks: bool,
+) -> Benchmark:
+    local = np.zeros(np.concatenate(sets).max() + 1, np.int64)
+    for labels in sets:
+        local[labels] = np.arange(len(labels))
+
+    def renumber(images: Images, number: int) -> Images:
+        return images.relabel(local[images.targets], task=number if with_tasks else 0)
+
+    homes = _homes(train.targets, sets)
+    tests = [renumber(part, number) for number, part in enumerate(_tests(test, sets))]
+
+    def build() -> Iterator[Experience]:
+        return (Experience(renumber(train.take(homes == n), n), tests[n]) for n in range(len(sets)))
+
+    return Benchmark(
+        Stream(build, len(sets), keep_past),
+        *transforms_for(*transforms, test),
+        all_tests=lambda: tests,
+        classes=max(map(len, sets)),
+        tasks=len(sets) if with_tasks else None,
+    )

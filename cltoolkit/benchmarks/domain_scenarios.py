@@ -1,0 +1,131 @@
+"""Scenarios in which the classes stay, and the images change."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from cltoolkit.base.errors import InputError, whole_number
+from cltoolkit.benchmarks.benchmark import Benchmark, Transforms, permutation, transforms_for
+from cltoolkit.benchmarks.class_scenarios import splits, width
+from cltoolkit.benchmarks.stream import Experience, Stream
+from cltoolkit.data.images import Images
+from cltoolkit.data.sources import ArraySource
+from cltoolkit.data.transforms import Transform
+
+_ROTATION_BLOCK = 4096
+
+
+def new_instances(
+    train: Any,
+    test: Any,
+    experiences: int,
+    transform: Transforms = None,
+    eval_transform: Transform | None = None,
+    *,
+    seed: int = 0,
+    keep_past: bool = True,
+) -> Benchmark:
+    """Each experience has an equal, random share of every class. One test set."""
+    train, test = splits(train, test)
+    if whole_number("experiences", experiences, 1) > len(train):
+        raise InputError(f"{len(train)} samples cannot fill {experiences} experiences. Lower it.")
+    order = permutation(len(train), "instances", seed)
+    order = order[np.argsort(train.targets[order], kind="stable")]
+
+    def build() -> Iterator[Experience]:
+        return (Experience(train.take(order[n::experiences]), test) for n in range(experiences))
+
+    transforms = transforms_for(transform, eval_transform, test)
+    return Benchmark(
+        Stream(build, experiences, keep_past), *transforms, lambda: [test], width(train)
+    )
+
+
+def permuted(
+    train: Any,
+    test: Any,
+    experiences: int,
+    transform: Transforms = None,
+    eval_transform: Transform | None = None,
+    *,
+    seed: int = 0,
+    keep_past: bool = True,
+) -> Benchmark:
+    """Each experience is the whole dataset, under its own shuffle of the pixels."""
+
+    def permute(pixels: np.ndarray, number: int) -> np.ndarray:
+        flat = pixels.reshape(len(pixels), -1, pixels.shape[3])
+        return flat.take(permutation(flat.shape[1], "pixels", seed, number), 1).reshape(
+            pixels.shape
+        )
+
+    total = whole_number("experiences", experiences, 1)
+    return _domains(train, test, total, permute, (transform, eval_transform), keep_past)
+
+
+def rotated(
+    train: Any,
+    test: Any,
+    experiences: int | Sequence[float],
+    transform: Transforms = None,
+    eval_transform: Transform | None = None,
+    *,
+    seed: int = 0,
+    keep_past: bool = True,
+) -> Benchmark:
+    """Each experience is the whole dataset, turned anticlockwise by its own angle.
+
+    `experiences` lists the angles in degrees, or says how many to draw from 0 up to 180.
+    """
+    from torchvision.transforms import v2
+
+    if isinstance(experiences, Sequence):
+        angles = [float(angle) for angle in experiences]
+    else:
+        numbers = range(whole_number("experiences", experiences, 1))
+        angles = [permutation(1800, "angle", seed, number)[0] / 10 for number in numbers]
+
+    def rotate(pixels: np.ndarray, number: int) -> np.ndarray:
+        turned = np.empty_like(pixels)
+        for start in range(0, len(pixels), _ROTATION_BLOCK):
+            block = torch.tensor(pixels[start : start + _ROTATION_BLOCK]).permute(0, 3, 1, 2)
+            block = v2.functional.rotate(block, angles[number], v2.InterpolationMode.BILINEAR)
+            turned[start : start + _ROTATION_BLOCK] = block.permute(0, 2, 3, 1).numpy()
+        return turned
+
+    return _domains(train, test, len(angles), rotate, (transform, eval_transform), keep_past)
+
+
+def _domains(
+    train: Any,
+    test: Any,
+    total: int,
+    change: Callable[[np.ndarray, int], np.ndarray],
+    transforms: tuple[Transforms, Transform | None],
+    keep_past: bool,
+) -> Benchmark:
+    train, test = (split.compact() for split in splits(train, test))
+    if not all(len(s.sources) == 1 and type(s.sources[0]) is ArraySource for s in (train, test)):
+        raise InputError(
+            "Permuted and rotated scenarios need each split in one array. Load the images with "
+            "cltoolkit.data.from_arrays, or use a dataset such as mnist or cifar10."
+        )
+
+    def changed(images: Any, number: int) -> Images:
+        pixels = change(images.sources[0].pixels[images.rows], number)
+        return Images.of(ArraySource(pixels), images.targets, names=images.names)
+
+    test_of = cache(lambda number: changed(test, number))
+
+    def build() -> Iterator[Experience]:
+        return (Experience(changed(train, number), test_of(number)) for number in range(total))
+
+    return Benchmark(
+        Stream(build, total, keep_past),
+        *transforms_for(*transforms, test),
+        all_tests=lambda: [test_of(number) for number in range(total)],
+        classes=width(train),
+    )

@@ -1,0 +1,87 @@
+"""Streams. An experience is built when it is first needed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import count, islice
+
+import numpy as np
+
+from cltoolkit.base.errors import InputError
+from cltoolkit.data.images import Images
+
+
+@dataclass(frozen=True, eq=False)
+class Experience:
+    train: Images
+    test: Images | None = None  # experiences may share one; it is then evaluated once
+    validation: Images | None = None
+    evaluate: bool = True  # False inside an online stream, where there is no boundary
+    index: int = 0  # the stream sets it
+
+    @property
+    def classes(self) -> list[int]:
+        return np.unique(self.train.targets).tolist()
+
+
+class Stream:
+    """Experiences in order. Without `keep_past`, it lets go of each when the next is asked for."""
+
+    def __init__(
+        self,
+        build: Callable[[], Iterator[Experience]],
+        length: int | None,
+        keep_past: bool,
+        ends: bool = False,
+    ) -> None:
+        self.length, self.keep_past = length, keep_past
+        self.ends = ends or length is not None  # known not to be endless
+        self._build = build
+        self._source: Iterator[Experience] | None = None
+        self._built = 0
+        self._kept: dict[int, Experience] = {}
+
+    def __len__(self) -> int:
+        if self.length is None:
+            raise TypeError("This stream's length is not known until it ends.")
+        return self.length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Experience]:
+        if self._built and 0 not in self._kept:  # start again, if the source can
+            self._source, self._built, self._kept = self._build(), 0, {}
+        for index in count():
+            if not self._reach(index):
+                return
+            yield self[index]
+
+    def __getitem__(self, index: int) -> Experience:
+        place = index + len(self) if index < 0 else index
+        if place < 0 or not self._reach(place):
+            raise IndexError(f"There is no experience {index}: the stream has {self.length}.")
+        if place not in self._kept:
+            raise InputError(
+                f"Experience {place} has been dropped, because the stream has moved on to "
+                f"{self._built - 1} and keep_past is false. Set keep_past to true to go back."
+            )
+        return self._kept[place]
+
+    def _reach(self, index: int) -> bool:
+        while self._built <= index:
+            if self._built == self.length:
+                return False
+            if not self.keep_past:
+                self._kept.clear()
+            # An exception ends a generator, which must not pass for the end of the stream.
+            source, self._source = self._source or islice(self._build(), self._built, None), None
+            experience = next(source, None)
+            if experience is None:
+                self.length, self.ends = self._built, True
+                return False
+            if not len(experience.train):
+                raise InputError(f"Experience {self._built} has no training samples. Leave it out.")
+            self._source = source
+            self._kept[self._built] = replace(experience, index=self._built)
+            self._built += 1
+        return True

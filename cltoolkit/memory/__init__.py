@@ -1,0 +1,5 @@
+"""Replay buffers."""
+
+from cltoolkit.memory.buffer import Buffer
+
+__all__ = ["Buffer"]

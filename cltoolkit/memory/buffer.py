@@ -1,0 +1,166 @@
+"""A replay buffer: references to samples of the stream, and any values stored beside them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from cltoolkit import distributed
+from cltoolkit.base.errors import InputError, suggestion, whole_number
+from cltoolkit.benchmarks.stream import Experience
+from cltoolkit.data.images import Images, join, no_images
+from cltoolkit.memory.slots import EXPERIENCE, POSITION, Slots
+
+POLICIES = ("class-balanced", "reservoir")
+UPDATES = ("experience", "step", "manual")
+
+
+class Buffer:
+    """Holds up to `size` raw samples. Set it as a strategy's `buffer`, and the trainer runs it.
+
+    Args:
+        policy: "class-balanced" keeps the classes even; "reservoir" keeps a uniform sample.
+        update: When the trainer offers it new samples: after each "experience", after each "step",
+            or never ("manual").
+    """
+
+    def __init__(
+        self, size: int, policy: str = "class-balanced", update: str = "experience"
+    ) -> None:
+        for name, value, choices in (("policy", policy, POLICIES), ("update", update, UPDATES)):
+            if value not in choices:
+                raise InputError(
+                    f"A buffer's {name} cannot be {value!r}. {suggestion(value, choices)}"
+                )
+        self.size, self.update = whole_number("buffer_size", size, 1), update
+        self.slots = Slots.empty(self.size, balanced=policy == "class-balanced")
+        self.stored: dict[str, torch.Tensor] = {}  # each [size, ...]; NaN where nothing is stored
+        self._earlier = no_images()  # by slot, as they were when this experience began
+        self._experience: Experience | None = None
+        self._copy: Callable[[Images], Images] | None = None
+        self._recovered: list[tuple[np.ndarray, Images]] = []
+        self._taken = np.empty(0, np.int64)  # by the rows of the last step's global batch
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    @property
+    def images(self) -> Images:
+        """The samples held now, in slot order."""
+        if self._experience is None:
+            return self._earlier
+        slots = np.arange(len(self))
+        return self.pool.take(self.slots.places(slots, self._experience.index, len(self._earlier)))
+
+    @property
+    def fresh(self) -> np.ndarray:
+        """The slots that hold samples of the current experience."""
+        return np.flatnonzero(self.slots.held[:, EXPERIENCE] == self._current.index)
+
+    def offer(self, positions: np.ndarray | None = None) -> None:
+        """Offer the policy these samples of the current experience, or all of them."""
+        train = self._current.train
+        positions = np.arange(len(train)) if positions is None else positions
+        self._taken = self.slots.offer(
+            self._current.index, positions, train.known_targets[positions]
+        )
+
+    def select(self, keep: Any, add: Any) -> None:
+        """Hold the slots `keep`, then the samples of the current experience at `add`, and no others."""
+        keep, add = np.asarray(keep, np.int64), np.asarray(add, np.int64)
+        if len(keep) + len(add) > self.size:
+            raise InputError(f"{len(keep) + len(add)} samples do not fit a buffer of {self.size}.")
+        self._earlier = self.images.take(keep)
+        added = np.full(len(add), self._current.index), add, self._current.train.targets[add]
+        self.slots.set(np.concatenate([self.slots.held[keep], np.stack(added, 1)]))
+        for values in self.stored.values():
+            values[: len(keep)] = values[keep]
+
+    def store(self, name: str, slots: np.ndarray, values: torch.Tensor) -> None:
+        """Store `values`, which are the same on all ranks, beside `slots`."""
+        table = self._table(name, values)
+        table[torch.from_numpy(slots).to(table.device, non_blocking=True)] = values.detach().float()
+
+    def store_admitted(self, name: str, values: torch.Tensor) -> None:
+        """Store `values`, one for each of this rank's new rows, beside those just admitted."""
+        rows, world = np.flatnonzero(self._taken >= 0), distributed.world_size()
+        if len(rows):
+            own = np.flatnonzero(rows % world == distributed.rank())
+            places = torch.from_numpy(np.stack([own, rows[own] // world]))
+            places = places.to(values.device, non_blocking=True)
+            gathered = values.new_zeros(len(rows), *values.shape[1:])
+            gathered[places[0]] = values.detach()[places[1]]
+            self.store(name, self._taken[rows], distributed.total(gathered))
+
+    def _table(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        old = self.stored.get(name)
+        if old is None or old.shape[1:] != values.shape[1:]:  # a head has grown
+            self.stored[name] = values.new_full((self.size, *values.shape[1:]), torch.nan).float()
+            if old is not None:
+                self.stored[name][tuple(map(slice, old.shape))] = old
+        return self.stored[name]
+
+    # The trainer calls the rest.
+
+    @property
+    def pool(self) -> Images:
+        """All that the buffer can hold during this experience. See `Slots.places`."""
+        return join([self._earlier, self._current.train])
+
+    @property
+    def _current(self) -> Experience:
+        if self._experience is None:
+            raise InputError("A buffer takes samples only while the trainer is in an experience.")
+        return self._experience
+
+    def attach(self, key: int, copy: Callable[[Images], Images] | None) -> None:
+        """`copy` takes samples out of their sources, for streams that drop past experiences."""
+        self.slots.key, self._copy = key, copy
+        nothing = np.empty(0, np.int64)
+        self.slots.offer(0, nothing, nothing)  # loads the kernel
+
+    def begin(self, experience: Experience) -> None:
+        self.assemble()
+        self._experience = experience
+        self.slots.make_room_for(int(experience.train.targets.max()))
+
+    def end(self) -> None:
+        if len(self.fresh):
+            images = self.images.compact()
+            self._earlier = images if self._copy is None else self._copy(images)
+        else:
+            self._earlier = self._earlier.take(slice(len(self)))
+        self._experience = None
+
+    def recover(self, experience: Experience) -> None:
+        """After a resume, take back the samples that a finished experience gave."""
+        slots = np.flatnonzero(self.slots.held[:, EXPERIENCE] == experience.index)
+        if len(slots):
+            images = experience.train.take(self.slots.held[slots, POSITION])
+            self._recovered.append((slots, images if self._copy is None else self._copy(images)))
+
+    def assemble(self) -> None:
+        """Put recovered samples in slot order."""
+        if self._recovered:
+            slots, parts = zip(*self._recovered, strict=True)
+            order = np.zeros(len(self), np.int64)  # slots of the current experience need none
+            order[np.concatenate(slots)] = np.arange(sum(map(len, slots)))
+            images = join(parts).take(order).compact()
+            self._earlier, self._recovered = (
+                images if self._copy is None else self._copy(images),
+                [],
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Positions in the stream, and stored values; never pixels."""
+        names = ("held", "tally", "totals")
+        return {n: torch.from_numpy(getattr(self.slots, n)) for n in names} | {
+            "stored": self.stored
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in ("held", "tally", "totals"):
+            setattr(self.slots, name, state[name].cpu().numpy())
+        self.stored = state["stored"]
+        self._earlier, self._experience, self._recovered = no_images(), None, []

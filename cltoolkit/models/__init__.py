@@ -1,0 +1,6 @@
+"""Backbones and heads. Any `torch.nn.Module` that maps images to logits also trains."""
+
+from cltoolkit.models.backbones import cnn, from_timm, from_torchvision, mlp, resnet18
+from cltoolkit.models.heads import Classifier, Head
+
+__all__ = ["Classifier", "Head", "cnn", "from_timm", "from_torchvision", "mlp", "resnet18"]
