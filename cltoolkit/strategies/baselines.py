@@ -1,0 +1,39 @@
+"""The lower bound and the two upper bounds."""
+
+from cltoolkit.base.errors import InputError
+from cltoolkit.data.images import join
+from cltoolkit.strategies.base import Context, Group, Strategy
+
+
+class Naive(Strategy):
+    """Fine-tunes on each experience, and does nothing against forgetting."""
+
+
+class Cumulative(Strategy):
+    """Trains on all the data so far at each experience."""
+
+    def groups(self, context: Context) -> list[Group]:
+        _require_past(self, context)
+        so_far = range(context.experience.index + 1)
+        return [Group(join([context.stream[index].train for index in so_far]), context.batch_size)]
+
+
+class Joint(Strategy):
+    """Trains once, on the whole stream, at the first experience. Later ones are only evaluated."""
+
+    def groups(self, context: Context) -> list[Group]:
+        _require_past(self, context)
+        if not context.stream.ends:
+            raise InputError("Joint needs a stream that ends. Give its length, or use take().")
+        if context.experience.index > 0:
+            return []
+        return [
+            Group(join([experience.train for experience in context.stream]), context.batch_size)
+        ]
+
+
+def _require_past(strategy: Strategy, context: Context) -> None:
+    if not context.stream.keep_past:
+        raise InputError(
+            f"{type(strategy).__name__} needs every experience. Set keep_past to true."
+        )

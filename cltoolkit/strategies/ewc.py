@@ -1,0 +1,82 @@
+"""Elastic weight consolidation."""
+
+import torch
+from torch.nn import functional
+
+from cltoolkit.base.errors import whole_number
+from cltoolkit.strategies.base import Context, Strategy, Tensors
+from cltoolkit.strategies.step import Rows, Step
+
+
+class EWC(Strategy):
+    """Adds strength / 2 * sum of F (w - w*)^2 for every past experience.
+
+    Kirkpatrick et al. 2017, "Overcoming catastrophic forgetting in neural networks". The sum of
+    those quadratics is kept as one, so the cost does not grow. F is the diagonal Fisher, from
+    `fisher_samples` samples, each with a label drawn from the model.
+    """
+
+    def __init__(self, strength: float = 100, fisher_samples: int = 1000) -> None:
+        self.strength = strength
+        self.fisher_samples = whole_number("fisher_samples", fisher_samples, 1)
+        self.fisher: Tensors = {}
+        self.anchor: Tensors = {}
+
+    def begin_experience(self, context: Context) -> None:
+        self.fisher, self.anchor = context.padded(self.fisher), context.padded(self.anchor)
+
+    @torch.no_grad()
+    def adjust_gradients(self, step: Step) -> None:
+        for name, weight in step.context.parameters.items():
+            if weight.grad is not None and step.context.experience.index > 0:
+                weight.grad.addcmul_(
+                    self.fisher[name], weight - self.anchor[name], value=self.strength
+                )
+
+    def end_experience(self, context: Context) -> None:
+        for name, fisher in fisher_diagonal(context, self.fisher_samples).items():
+            self.consolidate(name, fisher, context.parameters[name].detach())
+
+    def consolidate(self, name: str, fisher: torch.Tensor, weight: torch.Tensor) -> None:
+        self.fisher[name] += fisher
+        self.anchor[name].lerp_(weight, (fisher / self.fisher[name]).nan_to_num(1))
+
+
+class OnlineEWC(EWC):
+    """One penalty, around the latest weights, whose Fisher decays by `decay` per experience.
+
+    Schwarz et al. 2018, "Progress & Compress", without normalising each Fisher.
+    """
+
+    def __init__(self, strength: float = 100, fisher_samples: int = 1000, decay: float = 1) -> None:
+        super().__init__(strength, fisher_samples)
+        self.decay = decay
+
+    def consolidate(self, name: str, fisher: torch.Tensor, weight: torch.Tensor) -> None:
+        self.fisher[name] = self.decay * self.fisher[name] + fisher
+        self.anchor[name] = weight.clone()
+
+
+def fisher_diagonal(context: Context, samples: int) -> Tensors:
+    """The mean over samples of the squared gradient of the log-likelihood."""
+    train, parameters = context.experience.train, context.parameters
+    chosen = train.subset(torch.randperm(len(train))[:samples])
+    draws = torch.rand(len(chosen)).to(context.device)
+
+    @torch.enable_grad()
+    def squared_gradients(rows: Rows) -> Tensors:
+        sums = context.padded({})
+        for row in range(len(rows.y)):
+            one = slice(row, row + 1)
+            logits = context.masked(context.logits(rows.x[one], rows.task[one]))
+            cumulative = logits.detach().softmax(1).cumsum(1)
+            label = (cumulative <= draws[rows.index[one]] * cumulative[:, -1]).sum(1)
+            loss = functional.cross_entropy(logits, label.clamp(max=logits.shape[1] - 1))
+            gradients = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
+            for total, gradient in zip(sums.values(), gradients, strict=True):
+                total.addcmul_(gradient, gradient)
+        return sums
+
+    return {
+        name: total / len(chosen) for name, total in context.sum(chosen, squared_gradients).items()
+    }

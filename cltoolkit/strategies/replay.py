@@ -1,0 +1,37 @@
+"""Experience replay."""
+
+from cltoolkit.base.errors import whole_number
+from cltoolkit.memory import Buffer
+from cltoolkit.strategies.base import Context, Group, Strategy
+
+
+class Replay(Strategy):
+    """Every batch has replayed samples on top of the new ones, under one mean loss.
+
+    Chaudhry et al. 2019, "On Tiny Episodic Memories in Continual Learning".
+
+    Args:
+        replay_batch_size: Replayed samples per step over all ranks; the batch size by default.
+        buffer: The policy: "class-balanced" or "reservoir".
+        buffer_update: After each "experience", or after each "step".
+    """
+
+    buffer: Buffer
+
+    def __init__(
+        self,
+        buffer_size: int = 1000,
+        replay_batch_size: int | None = None,
+        buffer: str = "class-balanced",
+        buffer_update: str = "experience",
+    ) -> None:
+        self.buffer = Buffer(buffer_size, buffer, buffer_update)
+        if replay_batch_size is not None:
+            whole_number("replay_batch_size", replay_batch_size, 1)
+        self.replay_batch_size = replay_batch_size
+
+    def groups(self, context: Context) -> list[Group]:
+        return [
+            Group(context.experience.train, context.batch_size),
+            Group(self.buffer, self.replay_batch_size or context.batch_size),
+        ]
