@@ -1,0 +1,75 @@
+"""`cltoolkit train`."""
+
+import os
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cltoolkit.base.errors import InputError
+from cltoolkit.cli.arguments import Words, config_and_overrides
+
+if TYPE_CHECKING:
+    from cltoolkit.training import Results
+
+MAX_TABLE_SIDE = 10
+
+
+def train(
+    words: Words = None,
+    nproc: Annotated[int, typer.Option(min=1, help="Ranks to start on this machine.")] = 1,
+) -> None:
+    """Train an experiment, or go on with it.
+
+    With no config, it is Split Fashion-MNIST with replay, on a sample inside the package.
+    """
+    from cltoolkit.experiment.config import load_config
+
+    config = load_config(*config_and_overrides(words))
+    if nproc > 1:
+        if "RANK" in os.environ:
+            raise InputError("This process is a rank already. Leave out --nproc under torchrun.")
+        from cltoolkit.launchers.torchrun import run_ranks
+
+        raise typer.Exit(run_ranks(nproc, ["train", *(words or [])]))
+
+    from cltoolkit import distributed
+    from cltoolkit.base.files import expand
+    from cltoolkit.experiment import build
+
+    results = build.train(config)
+    if distributed.rank() == 0:
+        print_results(results)
+        print(f"Run folder: {expand(config.output)}")
+
+
+def print_results(results: "Results") -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    rows = list(zip(results.evaluated_after, results.accuracy_matrix, results.seen, strict=True))
+    width = len(results.accuracy_matrix[-1])
+    columns = range(width if 1 < width <= MAX_TABLE_SIDE else 0)
+    table = Table(title="Accuracy (%) on each test set", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("After", *(str(column + 1) for column in columns), "Mean"):
+        table.add_column(heading, justify="right")
+    for experience, row, seen in rows[-MAX_TABLE_SIDE:]:
+        cells = [f"{100 * row[column]:.1f}" if column < len(row) else "" for column in columns]
+        table.add_row(str(experience + 1), *cells, f"{100 * sum(row[:seen]) / seen:.1f}")
+    table.min_width = len(str(table.title))
+    Console().print(table)
+    figures = {
+        "Final accuracy": results.final_accuracy,
+        "Average accuracy": results.average_accuracy,
+        "Anytime accuracy": results.anytime_accuracy,
+        "Forgetting": results.forgetting,
+        "Backward transfer": results.backward_transfer,
+        "Forward transfer": results.forward_transfer,
+    }
+    for name, value in figures.items():
+        if value is not None:
+            print(f"{name:<18}{value:>7.1%}")
+    ranks = f"{results.world_size} rank{'s' * (results.world_size > 1)}"
+    print(
+        f"{results.steps} steps in {results.train_seconds:.1f} s, on {ranks}, with the {results.backend} backend"
+    )

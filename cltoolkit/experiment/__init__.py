@@ -1,0 +1,1 @@
+"""The config schema, and building and running an experiment from a config."""

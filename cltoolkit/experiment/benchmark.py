@@ -1,0 +1,137 @@
+"""The benchmark that a config describes."""
+
+from dataclasses import replace
+from typing import Any
+
+from cltoolkit import benchmarks
+from cltoolkit.base import files
+from cltoolkit.base.errors import InputError
+from cltoolkit.benchmarks import Benchmark
+from cltoolkit.benchmarks.benchmark import transforms_for
+from cltoolkit.data import Images, from_beton, published
+from cltoolkit.experiment import imports, named
+from cltoolkit.experiment.schema import BenchmarkSection, Config, is_import_path
+from cltoolkit.experiment.transforms import build_transforms
+
+_SCENARIO_KEYS = ("class_order", "first_classes", "blur", "visits")
+
+
+def build_benchmark(config: Config) -> Benchmark:
+    section = config.benchmark
+    if section.stream is not None:
+        benchmark = _users_stream(config, section.stream)
+    elif section.dataset in named.CORE50:
+        benchmark = _core50(config)
+    else:
+        train, test = _splits(config)
+        scenario = getattr(benchmarks, section.scenario.replace("-", "_"))
+        defaults = {key: BenchmarkSection.model_fields[key].default for key in _SCENARIO_KEYS}
+        chosen = {k: v for k, default in defaults.items() if (v := getattr(section, k)) != default}
+        if not isinstance(section.experiences, int) and scenario in (
+            benchmarks.permuted,
+            benchmarks.new_instances,
+        ):
+            raise InputError(
+                f"The {section.scenario} scenario takes a number in benchmark.experiences."
+            )
+        shared = {
+            "experiences": section.experiences,
+            "seed": config.seed,
+            "keep_past": section.keep_past,
+        }
+        benchmark = imports.construct(
+            scenario, "benchmark", chosen, {"train": train, "test": test, **shared}
+        )
+    if benchmark.transform is None or section.transform is not None or config.train.augment:
+        examples = examples_of(benchmark)
+        training, evaluation = transforms_for(*build_transforms(config, examples), examples)
+        benchmark = replace(benchmark, transform=training, eval_transform=evaluation)
+    return _reshaped(benchmark, section, config.seed)
+
+
+def examples_of(benchmark: Benchmark) -> Images:
+    try:
+        return benchmark.stream[0].train
+    except IndexError:
+        raise InputError("The stream has no experiences. Make it yield at least one.") from None
+
+
+def _reshaped(benchmark: Benchmark, section: BenchmarkSection, seed: int) -> Benchmark:
+    if section.validation:
+        benchmark = benchmark.with_validation(
+            section.validation,
+            balanced=section.validation_balanced,
+            as_test=section.validation_as_test,
+            seed=seed,
+        )
+    if section.data_incremental:
+        benchmark = benchmark.data_incremental(section.data_incremental, seed=seed)
+    if section.online:
+        benchmark = benchmark.online(section.online, seed=seed)
+    return benchmark.take(section.take) if section.take else benchmark
+
+
+def _users_part(config: Config, path: str, key: str) -> Any:
+    section = config.benchmark
+    offered = {"seed": config.seed} | ({"root": section.root} if section.root else {})
+    return imports.construct(imports.load(path, key), "benchmark", {}, section.args, offered)
+
+
+def _users_stream(config: Config, path: str) -> Benchmark:
+    made = _users_part(config, path, "benchmark.stream")
+    if not isinstance(made, Benchmark):
+        return benchmarks.from_stream(made, keep_past=config.benchmark.keep_past)
+    made.stream.keep_past &= config.benchmark.keep_past
+    return made
+
+
+def _core50(config: Config) -> Benchmark:
+    section = config.benchmark
+    assert section.root is not None
+    scenario = section.dataset.removeprefix("core50-")
+    batches, test = published.core50(
+        section.root,
+        scenario,
+        section.run,
+        skip_bad=section.skip_bad,
+        cache_dir=config.loader.cache_dir,
+    )
+    return benchmarks.from_stream(
+        lambda: (build() for build in batches),
+        test,
+        keep_past=section.keep_past,
+        length=len(batches),
+        classes=int(test.targets.max()) + 1,
+    )
+
+
+def _splits(config: Config) -> tuple[Any, Any]:
+    section, cache = config.benchmark, config.loader.cache_dir
+    name, root = section.dataset, section.root
+    checks: Any = {"skip_bad": section.skip_bad, "cache_dir": cache}
+    if is_import_path(name):
+        made = _users_part(config, name, "benchmark.dataset")
+        if not isinstance(made, tuple | list) or len(made) != 2:
+            raise InputError(f"benchmark.dataset is {name}, which must return (train, test).")
+        return made[0], made[1]
+    if name == "fashion-mnist-sample":
+        return published.fashion_mnist_sample()
+    if name in ("fashion-mnist", "mnist", "cifar10", "cifar100"):
+        return getattr(published, name.replace("-", "_"))(root, cache)
+    if name == "file-list":
+        assert section.train_list and section.test_list
+        return published.list_splits(
+            section.train_list, section.test_list, root, grey=section.grey, **checks
+        )
+    assert root is not None
+    if name == "tiny-imagenet":
+        return published.tiny_imagenet(root, **checks)
+    if name == "beton":
+        folder = files.expand(root)
+        test = "test.beton" if (folder / "test.beton").exists() else "val.beton"
+        return from_beton(folder / "train.beton"), from_beton(folder / test)
+    if name == "image-folder":
+        return published.folder_splits(
+            root, test_fraction=section.test_fraction, seed=config.seed, grey=section.grey, **checks
+        )
+    return published.imagenet(root, 100 if name == "imagenet100" else 1000, **checks)

@@ -1,0 +1,75 @@
+"""Users' own parts, by import path."""
+
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from cltoolkit.base.console import say
+from cltoolkit.base.errors import InputError, suggestion
+
+
+def load(path: str, key: str) -> Any:
+    """The object at `module:name` or `folder/file.py:name`. `key` is the setting that names it."""
+    module, _, name = path.rpartition(":")
+    folder = os.getcwd()
+    if module.endswith(".py"):
+        found = next(
+            (p for base in (folder, *sys.path) if (p := Path(base, module)).is_file()), None
+        )
+        if found is None:
+            raise InputError(f"{key} is {path}, but there is no file {module} in {folder}.")
+        folder, module = str(found.parent), found.stem
+    if folder not in sys.path:
+        sys.path.append(folder)
+    try:
+        imported = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{key} is {path}, but importing it fails: {error}. Put the module beside the config "
+            "or in the working folder, or install it."
+        ) from None
+    try:
+        return reduce(getattr, name.split("."), imported)
+    except AttributeError:
+        names = [other for other in vars(imported) if not other.startswith("_")]
+        raise InputError(
+            f"{key} is {path}, but {module} has no {name}. {suggestion(name, names)}"
+        ) from None
+
+
+def construct(
+    make: Callable[..., Any],
+    key: str,
+    settings: Mapping[str, Any],
+    arguments: Mapping[str, Any],
+    offered: Mapping[str, Any] | None = None,
+) -> Any:
+    """Call `make`. It must take all `arguments`; of `settings` and `offered`, it gets those it takes.
+
+    So one config, or one sweep, can serve methods that have different settings.
+    """
+    signature = inspect.signature(make)
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    unused = [name for name in settings if name not in signature.parameters and not takes_any]
+    if unused:
+        say(f"{make.__name__} does not use {', '.join(f'{key}.{name}' for name in unused)}.")
+    for name in arguments:
+        if name not in signature.parameters and not takes_any:
+            raise InputError(
+                f"{key}.{name} is not an argument of {make.__name__}. "
+                f"{suggestion(name, signature.parameters or ['(it takes none)'])}"
+            )
+    taken = {name: value for name, value in (offered or {}).items() if name in signature.parameters}
+    taken |= {name: value for name, value in settings.items() if name not in unused} | dict(
+        arguments
+    )
+    try:
+        signature.bind(**taken)
+    except TypeError as error:
+        raise InputError(f"{make.__name__} is {error}. Set it in {key}.args.") from None
+    return make(**taken)

@@ -1,0 +1,72 @@
+"""The datasets and benchmarks that a config can name, with their usual settings."""
+
+from typing import Any, NamedTuple
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Usual(NamedTuple):
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    augment: tuple[str, ...] = ()
+    image_size: int | None = None
+    needs_root: bool = True
+
+
+_FASHION = Usual((0.286,), (0.353,), needs_root=False)
+_PHOTOS = Usual(augment=("resized-crop", "flip"), image_size=224)
+_CROP_AND_FLIP = ("crop", "flip")
+CORE50 = ("core50-nc", "core50-ni", "core50-nicv2-79", "core50-nicv2-196", "core50-nicv2-391")
+
+DATASETS = {
+    "fashion-mnist-sample": _FASHION,
+    "fashion-mnist": _FASHION,
+    "mnist": Usual((0.1307,), (0.3081,), needs_root=False),
+    "cifar10": Usual(
+        (0.4914, 0.4822, 0.4465), (0.247, 0.2435, 0.2616), _CROP_AND_FLIP, None, False
+    ),
+    "cifar100": Usual(
+        (0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762), _CROP_AND_FLIP, None, False
+    ),
+    "tiny-imagenet": Usual(augment=_CROP_AND_FLIP),
+    "imagenet100": _PHOTOS,
+    "imagenet": _PHOTOS,
+    "image-folder": _PHOTOS,
+    "file-list": _PHOTOS._replace(needs_root=False),
+    "beton": _PHOTOS,
+    **dict.fromkeys(CORE50, Usual(augment=("flip",))),
+}
+
+BENCHMARKS: dict[str, dict[str, Any]] = {
+    "split-mnist": {"dataset": "mnist", "experiences": 5},
+    "permuted-mnist": {"dataset": "mnist", "scenario": "permuted", "experiences": 20},
+    "rotated-mnist": {"dataset": "mnist", "scenario": "rotated", "experiences": 20},
+    "split-fashion-mnist": {"dataset": "fashion-mnist", "experiences": 5},
+    "split-cifar10": {"dataset": "cifar10", "experiences": 5},
+    "split-cifar100": {"dataset": "cifar100", "experiences": 10},
+    "split-tiny-imagenet": {"dataset": "tiny-imagenet", "experiences": 10},
+    "split-imagenet100": {"dataset": "imagenet100", "experiences": 10},
+    "split-imagenet": {"dataset": "imagenet", "experiences": 10},
+    **{name: {"dataset": name} for name in CORE50},
+}
+
+# Config name to class name.
+STRATEGIES = {
+    "naive": "Naive",
+    "joint": "Joint",
+    "cumulative": "Cumulative",
+    "replay": "Replay",
+    "der": "DER",
+    "derpp": "DERpp",
+    "er-ace": "ERACE",
+    "gdumb": "GDumb",
+    "icarl": "ICaRL",
+    "agem": "AGEM",
+    "ewc": "EWC",
+    "online-ewc": "OnlineEWC",
+    "si": "SI",
+    "lwf": "LwF",
+    "ncm": "NCM",
+}
+MODELS = ("mlp", "cnn", "resnet18")
+MODEL_LIBRARIES = ("torchvision/", "timm/")

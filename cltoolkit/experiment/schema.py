@@ -1,0 +1,179 @@
+"""What a config may hold. With every key at its default, it is the reference experiment."""
+
+import re
+from collections.abc import Collection
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from cltoolkit.base.errors import suggestion
+from cltoolkit.base.options import (
+    CheckpointOptions,
+    Count,
+    EvalOptions,
+    LoaderOptions,
+    Natural,
+    NotNegative,
+    PathText,
+    Positive,
+    Section,
+    TrainOptions,
+    WandbOptions,
+)
+from cltoolkit.experiment import named
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+ImportPath = Annotated[str, Field(pattern=r"^.+:[\w.]+$")]
+
+
+def is_import_path(name: Any) -> bool:
+    return isinstance(name, str) and ":" in name and not name.startswith(named.MODEL_LIBRARIES)
+
+
+def _one_of(choices: Collection[str], or_else: str | None = None) -> BeforeValidator:
+    """Accepts a name in any letter case and with any separators, or a match for `or_else`."""
+
+    def letters(name: str) -> str:
+        return re.sub(r"[-_ ]", "", name.lower()).replace("++", "pp")
+
+    def check(value: Any) -> Any:
+        if not isinstance(value, str) or (or_else and re.match(or_else, value)):
+            return value
+        for choice in choices:
+            if letters(choice) == letters(value):
+                return choice
+        other = " Or give your own, as module:name." if or_else else ""
+        raise ValueError(f"{value!r} is not known. {suggestion(value, choices)}{other}")
+
+    return BeforeValidator(check)
+
+
+SCENARIOS = (
+    *("class-incremental", "task-incremental", "shared-labels", "returning-classes"),
+    *("new-instances", "permuted", "rotated"),
+)
+AUGMENTATIONS = ("crop", "resized-crop", "flip", "color-jitter", "randaugment", "erase")
+
+
+class BenchmarkSection(Section):
+    name: Annotated[str | None, _one_of(named.BENCHMARKS)] = None
+    dataset: Annotated[str, _one_of(named.DATASETS, ".+:")] = "fashion-mnist-sample"
+    stream: ImportPath | None = None
+    args: dict[str, Any] = Field(default_factory=dict)
+    root: PathText | None = None
+    train_list: PathText | None = None
+    test_list: PathText | None = None
+    test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    run: Natural = 0
+    grey: bool = False
+    skip_bad: bool = False
+
+    scenario: Annotated[str, _one_of(SCENARIOS)] = "class-incremental"
+    experiences: Count | list[int] = 5
+    class_order: Literal["sorted", "random"] | list[int] = "sorted"
+    first_classes: Count | None = None
+    blur: Share = 0
+    visits: Count = 2
+
+    keep_past: bool = True
+    validation: Share = 0
+    validation_balanced: bool = False
+    validation_as_test: bool = False
+    data_incremental: Count | None = None
+    online: Count | None = None
+    take: Count | None = None
+
+    image_size: Count | None = None
+    pad: Natural = 0
+    normalize: bool = True
+    mean: list[float] | None = None
+    std: list[Positive] | None = None
+    transform: ImportPath | None = None
+    eval_transform: ImportPath | None = None
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        usual = named.DATASETS.get(self.dataset)
+        if self.stream is None and usual and usual.needs_root and self.root is None:
+            raise ValueError(f"{self.dataset} is not downloaded. Set benchmark.root to its folder.")
+        if self.dataset == "fashion-mnist-sample" and self.root and self.stream is None:
+            raise ValueError(
+                "root is set, but dataset is the embedded sample. Set benchmark.dataset."
+            )
+        if self.dataset == "file-list" and not (self.train_list and self.test_list):
+            raise ValueError("file-list needs benchmark.train_list and benchmark.test_list.")
+        if (self.mean is None) != (self.std is None):
+            raise ValueError("set both benchmark.mean and benchmark.std, or neither.")
+        if self.validation_as_test and not self.validation:
+            raise ValueError("validation_as_test needs a share in benchmark.validation.")
+        if self.online and self.data_incremental:
+            raise ValueError("set online or data_incremental, not both.")
+        return self
+
+
+class Part(Section):
+    """Something chosen by name. The keys of a user's own that we do not know go into `args`."""
+
+    args: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _collect_arguments(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or not is_import_path(values.get("name")):
+            return values
+        own = {key: value for key, value in values.items() if key not in cls.model_fields}
+        known = {key: value for key, value in values.items() if key in cls.model_fields}
+        return known | {"args": dict(values.get("args", {})) | own}
+
+
+class ModelSection(Part):
+    name: Annotated[str, _one_of(named.MODELS, "torchvision/|timm/|.+:")] = "mlp"
+    hidden: list[Count] | None = None
+    dropout: Share | None = None
+    pretrained: bool | None = None
+
+
+class PenaltySection(Part):
+    name: Annotated[str, _one_of(("ewc", "online-ewc", "si", "lwf"), ".+:")]
+    alpha: NotNegative | None = None
+    temperature: Positive | None = None
+    strength: NotNegative | None = None
+    fisher_samples: Count | None = None
+    decay: Annotated[float, Field(ge=0, le=1)] | None = None
+    damping: Positive | None = None
+
+
+class StrategySection(PenaltySection):
+    name: Annotated[str, _one_of(named.STRATEGIES, ".+:")] = "replay"
+    buffer: Annotated[str | None, _one_of(("class-balanced", "reservoir"))] = None
+    buffer_size: Count | None = None
+    buffer_update: Annotated[str | None, _one_of(("experience", "step"))] = None
+    replay_batch_size: Count | None = None
+    beta: NotNegative | None = None
+    penalty: PenaltySection | None = None
+
+
+class OptimizerSection(Section):
+    name: Annotated[str, _one_of(("sgd", "adam", "adamw"))] = "sgd"
+    lr: Positive = 0.05
+    momentum: Share | None = None
+    weight_decay: NotNegative | None = None
+    fused: bool | None = None
+
+
+class TrainSection(TrainOptions):
+    augment: list[Annotated[str, _one_of(AUGMENTATIONS)]] | None = None
+
+
+class Config(Section):
+    seed: Natural = 0
+    output: PathText = "runs/default"
+    benchmark: BenchmarkSection = Field(default_factory=BenchmarkSection)
+    model: ModelSection = Field(default_factory=ModelSection)
+    strategy: StrategySection = Field(default_factory=StrategySection)
+    optimizer: OptimizerSection = Field(default_factory=OptimizerSection)
+    train: TrainSection = Field(default_factory=TrainSection)
+    eval: EvalOptions = Field(default_factory=EvalOptions)
+    loader: LoaderOptions = Field(default_factory=LoaderOptions)
+    checkpoint: CheckpointOptions = Field(default_factory=CheckpointOptions)
+    wandb: WandbOptions = Field(default_factory=WandbOptions)

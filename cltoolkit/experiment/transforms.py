@@ -1,0 +1,77 @@
+"""The transforms that a config describes."""
+
+import inspect
+from typing import Any
+
+import torch
+from torchvision.transforms import v2
+
+from cltoolkit.base.errors import InputError
+from cltoolkit.data.images import Images
+from cltoolkit.data.transforms import CENTER_CROP_SHARE, Transform, run_on_first, steps_of
+from cltoolkit.experiment import imports, named
+from cltoolkit.experiment.schema import Config
+
+
+def build_transforms(config: Config, examples: Images) -> tuple[Transform | None, Transform | None]:
+    """For training, and for evaluation. The second is None where it is to be derived."""
+    section = config.benchmark
+    for_evaluation = _imported(section.eval_transform, "benchmark.eval_transform")
+    if section.transform is not None:
+        if config.train.augment:
+            raise InputError("train.augment and benchmark.transform are both set. Keep one.")
+        return _imported(section.transform, "benchmark.transform"), for_evaluation
+    usual = named.DATASETS.get(section.dataset) if section.stream is None else None
+    augment = (
+        config.train.augment if config.train.augment is not None else usual.augment if usual else ()
+    )
+    side = section.image_size or (usual and usual.image_size)
+
+    start: list[Any] = [v2.Pad(section.pad)] if section.pad else []
+    shape = shape_after(v2.Compose(start) if start else None, examples)
+    size = (side, side) if side else shape[1:]
+    fit = [v2.Resize(side), v2.CenterCrop(side)] if side else []
+    plain, augmented = start + fit, list(start)
+    if "resized-crop" in augment:
+        augmented.append(v2.RandomResizedCrop(size))
+        plain = [*start, v2.Resize(round(max(size) / CENTER_CROP_SHARE)), v2.CenterCrop(size)]
+    elif "crop" in augment:
+        augmented += [*fit[:1], v2.RandomCrop(size, padding=max(1, round(max(size) / 8)))]
+    else:
+        augmented += fit
+    optional = {
+        "flip": v2.RandomHorizontalFlip(),
+        "color-jitter": v2.ColorJitter(0.4, 0.4, 0.4),
+        "randaugment": v2.RandAugment(),
+    }
+    augmented += [step for name, step in optional.items() if name in augment]
+
+    end: list[Any] = (
+        [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)] if len(shape) == 3 else []
+    )
+    if section.normalize and section.mean is not None and section.std is not None:
+        end.append(v2.Normalize(section.mean, section.std))
+    elif section.normalize and usual is not None:
+        end.append(v2.Normalize(*(_for_channels(values, shape[0]) for values in usual[:2])))
+    training = augmented + end + ([v2.RandomErasing()] if "erase" in augment else [])
+    if not training:
+        return None, for_evaluation
+    return v2.Compose(training), for_evaluation or v2.Compose([*plain, *end] or [v2.Identity()])
+
+
+def shape_after(transform: Transform | None, examples: Images) -> tuple[int, ...]:
+    """The shape of one sample as the model gets it."""
+    return tuple(getattr(run_on_first(steps_of(transform), examples), "shape", ()))
+
+
+def _for_channels(values: Any, channels: int) -> list[float]:
+    return list(values) if channels == len(values) else [sum(values) / len(values)]
+
+
+def _imported(path: str | None, key: str) -> Any:
+    """A transform, or what a class or a function of no arguments makes."""
+    found = None if path is None else imports.load(path, key)
+    is_maker = inspect.isclass(found) or (
+        inspect.isfunction(found) and not inspect.signature(found).parameters
+    )
+    return found() if is_maker else found  # type: ignore[misc]

@@ -1,0 +1,1 @@
+"""Starting experiments: on several ranks here, and on SLURM."""

@@ -1,0 +1,55 @@
+"""`cltoolkit train --nproc N`: torchrun's own machinery, with one error message in place of N."""
+
+import logging
+import os
+import signal
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from cltoolkit.base.errors import InputError
+
+ERROR_FILE = "CLTOOLKIT_ERROR_FILE"  # the first rank to meet a user's mistake writes it there
+
+
+def run_ranks(count: int, arguments: Sequence[str]) -> int:
+    """Run `cltoolkit ARGUMENTS` on `count` ranks of this machine, and return the exit status."""
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    options = [
+        *(
+            "--nproc-per-node",
+            str(count),
+            "--rdzv-backend",
+            "c10d",
+            "--rdzv-endpoint",
+            "127.0.0.1:0",
+        ),
+        *(
+            "--local-addr",
+            "127.0.0.1",
+            "--signals-to-handle",
+            "SIGTERM,SIGINT,SIGHUP,SIGUSR1,SIGUSR2",
+        ),
+    ]
+    logging.disable(logging.CRITICAL)  # its reports only say that a rank has failed
+    with tempfile.TemporaryDirectory() as folder:
+        error_file = Path(folder) / "error"
+        os.environ[ERROR_FILE] = str(error_file)
+        try:
+            run.run(run.parse_args([*options, "--log-dir", folder, "-m", "cltoolkit", *arguments]))
+        except SignalException as stop:
+            return 128 + stop.sigval
+        except ChildFailedError as failed:
+            if error_file.exists():
+                raise InputError(error_file.read_text(encoding="utf-8")) from None
+            rank, failure = min(failed.failures.items(), key=lambda item: item[1].exitcode)
+            if failure.exitcode < 0:
+                raise InputError(
+                    f"Rank {rank} was killed by {signal.Signals(-failure.exitcode).name}. Run the "
+                    "same command again to go on from the last checkpoint."
+                ) from None
+            return max(other.exitcode for other in failed.failures.values())
+    return 0
