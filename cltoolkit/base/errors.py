@@ -12,12 +12,15 @@ class InputError(ValueError):
 
 
 class Interrupted(SystemExit):
-    """A signal stopped the run after it was saved. Uncaught, the process exits with 128 + signal."""
+    """A signal stopped the run, after it was saved. Uncaught, it exits with 128 + the signal."""
 
     def __init__(self, signal_number: int, step: int) -> None:
         super().__init__(128 + signal_number)
         self.signal = signal.Signals(signal_number)
         self.step = step
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Interrupted, (self.signal, self.step)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
