@@ -9,6 +9,7 @@ import numpy as np
 
 from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.base.keys import key_of
+from cltoolkit.base.options import LoaderOptions
 from cltoolkit.benchmarks.stream import Experience, Stream
 from cltoolkit.data.adapters import as_images
 from cltoolkit.data.images import Images, grouped
@@ -27,6 +28,11 @@ class Benchmark:
     classes: int | None = None  # outputs that a head needs, where that is known in advance
     tasks: int | None = None  # heads, where there are task labels
     backend: str = "auto"
+
+    def loader_options(self, options: LoaderOptions) -> LoaderOptions:
+        """`options`, with this benchmark's backend unless they name one."""
+        chosen = self.backend if options.backend == "auto" else options.backend
+        return options.model_copy(update={"backend": chosen})
 
     def take(self, experiences: int) -> "Benchmark":
         """Only the first `experiences`."""
@@ -107,7 +113,7 @@ class Benchmark:
 
 
 def enable_ffcv(benchmark: Benchmark) -> Benchmark:
-    """Load `benchmark` through FFCV wherever it can be. Its `.beton` files are written on first use."""
+    """Load `benchmark` through FFCV where it can be. First use writes the `.beton` files."""
     benchmark.backend = "prefer-ffcv"
     return benchmark
 

@@ -1,4 +1,4 @@
-"""The command line: argument parsing and printing only. Commands import their work when they run."""
+"""The command line: parsing and printing only. Commands import their work when they run."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from typing import NoReturn
 import typer
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.cli import train
+from cltoolkit.cli import node, train
 
 app = typer.Typer(
     help="Continual learning on multi-GPU clusters.",
@@ -17,12 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(train.train)
-
-
-@app.callback()
-def _group() -> None:
-    pass
+for command in (train.train, node.pack, node.bench, node.doctor):
+    app.command()(command)
 
 
 def main() -> None:

@@ -1,9 +1,14 @@
 """Arguments that several commands take."""
 
 import os
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from cltoolkit.base.errors import InputError
+
+if TYPE_CHECKING:
+    from cltoolkit.experiment.schema import Config
 
 Words = Annotated[
     list[str] | None,
@@ -13,6 +18,7 @@ Words = Annotated[
         show_default=False,
     ),
 ]
+Nproc = Annotated[int, typer.Option(min=1, help="Ranks to start on this machine.")]
 
 
 def config_and_overrides(words: list[str] | None) -> tuple[str | None, list[str]]:
@@ -22,3 +28,19 @@ def config_and_overrides(words: list[str] | None) -> tuple[str | None, list[str]
         "=" not in words[0] or (words[0].endswith(".toml") and os.path.isfile(words[0]))
     )
     return (words[0], words[1:]) if is_file else (None, words)
+
+
+def config_of(words: list[str] | None) -> "Config":
+    from cltoolkit.experiment.config import load_config
+
+    return load_config(*config_and_overrides(words))
+
+
+def start_ranks(nproc: int, arguments: list[str]) -> None:
+    """For more than one rank, run `cltoolkit ARGUMENTS` on each and exit with their status."""
+    if nproc > 1:
+        if "RANK" in os.environ:
+            raise InputError("This process is a rank already. Leave out --nproc under torchrun.")
+        from cltoolkit.launchers.torchrun import run_ranks
+
+        raise typer.Exit(run_ranks(nproc, arguments))

@@ -1,12 +1,8 @@
 """`cltoolkit train`."""
 
-import os
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from cltoolkit.base.errors import InputError
-from cltoolkit.cli.arguments import Words, config_and_overrides
+from cltoolkit.cli.arguments import Nproc, Words, config_of, start_ranks
 
 if TYPE_CHECKING:
     from cltoolkit.training import Results
@@ -14,24 +10,13 @@ if TYPE_CHECKING:
 MAX_TABLE_SIDE = 10
 
 
-def train(
-    words: Words = None,
-    nproc: Annotated[int, typer.Option(min=1, help="Ranks to start on this machine.")] = 1,
-) -> None:
+def train(words: Words = None, nproc: Nproc = 1) -> None:
     """Train an experiment, or go on with it.
 
     With no config, it is Split Fashion-MNIST with replay, on a sample inside the package.
     """
-    from cltoolkit.experiment.config import load_config
-
-    config = load_config(*config_and_overrides(words))
-    if nproc > 1:
-        if "RANK" in os.environ:
-            raise InputError("This process is a rank already. Leave out --nproc under torchrun.")
-        from cltoolkit.launchers.torchrun import run_ranks
-
-        raise typer.Exit(run_ranks(nproc, ["train", *(words or [])]))
-
+    config = config_of(words)
+    start_ranks(nproc, ["train", *(words or [])])
     from cltoolkit import distributed
     from cltoolkit.base.files import expand
     from cltoolkit.experiment import build
@@ -70,6 +55,5 @@ def print_results(results: "Results") -> None:
         if value is not None:
             print(f"{name:<18}{value:>7.1%}")
     ranks = f"{results.world_size} rank{'s' * (results.world_size > 1)}"
-    print(
-        f"{results.steps} steps in {results.train_seconds:.1f} s, on {ranks}, with the {results.backend} backend"
-    )
+    took = f"{results.steps} steps in {results.train_seconds:.1f} s"
+    print(f"{took}, on {ranks}, with the {results.backend} backend")

@@ -127,7 +127,7 @@ class BetonSource(Source):
 
 
 def from_beton(path: str | os.PathLike[str], image: str = "image", label: str = "label") -> Images:
-    """The images of an FFCV file, read in place. `image` names an RGBImageField, `label` an IntField."""
+    """An FFCV file, read in place. `image` names an RGBImageField, and `label` an IntField."""
     fields, path = load_ffcv().fields, files.expand(path)
     try:
         reader = _open(path)

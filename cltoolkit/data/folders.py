@@ -82,7 +82,7 @@ def from_files(
             examples = ", ".join(names[row] for row in bad[:5])
             say(f"Skipped {len(bad)} unreadable files in {root}: {examples}", logging.WARNING)
             good = np.delete(np.arange(len(names)), bad)
-            source = FileSource(root, [names[row] for row in good], source.channels)
+            source = FileSource(root, [names[row] for row in good.tolist()], source.channels)
             labels = labels[good]
     return Images.of(source, labels, names=classes)
 

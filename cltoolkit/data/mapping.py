@@ -5,6 +5,7 @@ import mmap
 import os
 import weakref
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,8 @@ def map_file(path: Path) -> np.ndarray:
 
 def bytes_at(address: int, size: int) -> np.ndarray:
     """A view of memory that someone else keeps alive."""
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+    memory: Any = (ctypes.c_uint8 * size).from_address(address)
+    return np.frombuffer(memory, np.uint8)
 
 
 def read_ahead(addresses: np.ndarray, sizes: np.ndarray) -> None:

@@ -194,8 +194,9 @@ def _check_space(folder: Path, needed: float, setting: str) -> None:
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise InputError(
-            f"The store needs about {needed / 1e6:,.0f} MB in {folder}, which has {free / 1e6:,.0f} "
-            f"MB free. Point {setting} at a larger disk, or shrink the images with loader.max_side."
+            f"The store needs about {needed / 1e6:,.0f} MB in {folder}, which has "
+            f"{free / 1e6:,.0f} MB free. Point {setting} at a larger disk, or shrink the images "
+            "with loader.max_side."
         )
 
 

@@ -32,7 +32,7 @@ CENTER_CROP_SHARE = 0.875  # 224 of 256
 
 
 def name_of(step: Any) -> str | None:
-    """The class name of a stock torchvision step. A user's subclass may do anything, so has none."""
+    """The class name of a stock torchvision step. A subclass may do anything, so has none."""
     return type(step).__name__ if type(step).__module__.startswith("torchvision.") else None
 
 

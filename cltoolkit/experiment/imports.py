@@ -49,7 +49,7 @@ def construct(
     arguments: Mapping[str, Any],
     offered: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Call `make`. It must take all `arguments`; of `settings` and `offered`, it gets those it takes.
+    """Call `make`. It must take all `arguments`, and gets the `settings` and `offered` it takes.
 
     So one config, or one sweep, can serve methods that have different settings.
     """

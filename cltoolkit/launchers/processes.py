@@ -70,6 +70,7 @@ def _main(rank: int, count: int, folder: Path, environment: dict[str, str]) -> N
     # A fork server's children would start their own children from it, and not by forking.
     multiprocessing.set_start_method(None, force=True)
     dist.init_process_group("gloo", (folder / "group").as_uri(), rank=rank, world_size=count)
+    outcome: tuple[Any, BaseException | None]
     try:
         outcome = cloudpickle.loads((folder / "function").read_bytes())(), None
         dist.barrier()

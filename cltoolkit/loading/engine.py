@@ -71,6 +71,7 @@ class Engine:
         *,
         channels_last: bool = False,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        quiet: bool = False,
     ) -> None:
         self.options, self._collate_fn = options, collate_fn
         self.rank, self.world = distributed.rank(), distributed.world_size()
@@ -82,9 +83,9 @@ class Engine:
         limit = options.resident_megabytes * 2**20 if device.type == "cuda" else 0
         self._resident = ResidentBackend(self.readers, self._feed, limit) if limit else None
         self._backends: dict[str, Any] = {}
-        self._announced: set[str] = set()
+        self._announced = {"packed", "ffcv", "torch"} if quiet else set()
         self._running: Generator[Batch, None, None] | None = None
-        if distributed.local_rank() == 0:
+        if distributed.local_rank() == 0 and not quiet:
             log.info(f"Node {self.tuning.describe()}")
 
     def backend_for(self, data: Images, pipelines: Pipelines) -> str:
@@ -138,7 +139,7 @@ class Engine:
         return self._backends[name]
 
     def warm_up(self, data: Images, pipelines: Pipelines) -> str:
-        """Pack `data` and load its kernels, so that neither counts as training. Returns the backend."""
+        """Pack `data` and load its kernels ahead of training. Returns the backend."""
         name = self.prepare(data, pipelines)
         if name != "torch":  # its workers must start with the real batch size
             sampler = DistributedGroupSampler([1], 1, num_replicas=1)

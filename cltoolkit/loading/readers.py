@@ -110,7 +110,7 @@ class Readers:
         self._transient = next(serials), self._cache / "transient" / run_name
 
     def delete_dropped(self) -> None:
-        """Delete the transient stores that are no longer open. No other rank may still need them."""
+        """Delete the transient stores that have been closed. No other rank may still need them."""
         for root in [root for root, stores in self._transient_files.items() if not stores]:
             del self._transient_files[root]
             shutil.rmtree(root, ignore_errors=True)  # other ranks are deleting it too

@@ -33,7 +33,8 @@ class ResidentBackend:
             return False
         if not all(isinstance(source, ArraySource) for source in sources):
             return False
-        return sum(source.pixels.nbytes for source in {*sources, *self._uploaded}) <= self._limit
+        held: Any = {*sources, *self._uploaded}
+        return sum(source.pixels.nbytes for source in held) <= self._limit
 
     def batches(self, work: Pass) -> Iterator[Batch]:
         example: Any = work.data.sources[0]

@@ -67,7 +67,7 @@ class Buffer:
         )
 
     def select(self, keep: Any, add: Any) -> None:
-        """Hold the slots `keep`, then the samples of the current experience at `add`, and no others."""
+        """Hold only the slots `keep`, followed by the current experience's samples at `add`."""
         keep, add = np.asarray(keep, np.int64), np.asarray(add, np.int64)
         if len(keep) + len(add) > self.size:
             raise InputError(f"{len(keep) + len(add)} samples do not fit a buffer of {self.size}.")

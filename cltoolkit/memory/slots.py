@@ -1,4 +1,4 @@
-"""Which samples a buffer holds. Admission never looks at the model, so ranks agree without talking."""
+"""Which samples a buffer holds. Admission ignores the model, so ranks agree without talking."""
 
 from dataclasses import dataclass, replace
 
@@ -97,7 +97,7 @@ def _offer(
 
 @inlined
 def _balanced_slot(held: np.ndarray, tally: np.ndarray, classes: int, label: int, key: int) -> int:
-    """Class-balancing reservoir sampling (Chrysakis and Moens, 2020). Past the end means refused."""
+    """Class-balancing reservoir sampling (Chrysakis and Moens 2020). Past the end is a refusal."""
     most = 0
     for count in tally[_HELD]:
         most = max(most, count)

@@ -15,7 +15,7 @@ class Draw(NamedTuple):
     global_counts: np.ndarray  # [steps, groups]
     local_counts: np.ndarray  # [steps, groups]
     group: np.ndarray  # [rows]
-    index: np.ndarray  # [rows], within the group
+    index: np.ndarray  # type: ignore[assignment]  # [rows], within the group
     key: np.ndarray  # [rows], for augmentation
 
 

@@ -10,7 +10,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -77,7 +77,7 @@ class Quotas:
     def positions(self, step: int) -> np.ndarray:
         """`position` for every group."""
         sums = [self._summed_boundary(edge, step) for edge in range(len(self._whole))]
-        return np.array([after - before for before, after in zip(sums, sums[1:], strict=False)])
+        return np.array([after - before for before, after in pairwise(sums)])
 
     def steps_for(self, group: int, rows: int) -> int:
         """The fewest steps that give `group` at least `rows` rows."""

@@ -37,7 +37,10 @@ class Context(Protocol):
     classes: torch.Tensor  # the labels seen so far, this experience's included
     old_classes: torch.Tensor  # those seen before this experience
     old_tasks: torch.Tensor
-    parameters: dict[str, nn.Parameter]  # those that train
+
+    @property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """Those that train, by name."""
 
     def logits(self, x: torch.Tensor, task: torch.Tensor | None) -> torch.Tensor:
         """A forward pass in float32, which also takes a batch of no rows."""
@@ -61,7 +64,7 @@ class Context(Protocol):
         """As `gather`, but `function` gives sums over its rows, and these are added up."""
 
     def padded(self, tensors: Tensors) -> Tensors:
-        """One tensor per parameter, from `tensors`, with zeros where a head has grown or none was."""
+        """`tensors`, one per parameter, with zeros where one is missing or a head has grown."""
 
     def restart(self, state: Tensors) -> None:
         """Set the model back to `state`, and clear the optimizer."""
@@ -100,7 +103,7 @@ class Strategy:
         return [Group(context.experience.train, context.batch_size)]
 
     def loss(self, step: "Step") -> torch.Tensor:
-        """The loss. Average over rows with `rows.mean`, and add penalties on weights as they are."""
+        """Average over rows with `rows.mean`, and add penalties on weights as they are."""
         return step.cross_entropy()
 
     def extra_loss(self, step: "Step") -> torch.Tensor | None:

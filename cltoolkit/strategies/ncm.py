@@ -41,5 +41,5 @@ def class_totals(rows: Rows, features: torch.Tensor | None = None) -> Tensors:
 
 
 def nearness(features: torch.Tensor, means: torch.Tensor, known: torch.Tensor) -> torch.Tensor:
-    """Minus the distance to each mean, [rows, classes], and minus infinity where none is `known`."""
+    """Minus the distance to each mean, [rows, classes]; minus infinity where none is `known`."""
     return torch.where(known, -torch.cdist(features, means), -torch.inf)

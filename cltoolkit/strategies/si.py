@@ -7,7 +7,7 @@ from cltoolkit.strategies.step import Step
 
 
 class SI(Strategy):
-    """Adds strength * sum of importance * (w - w*)^2, where importance is earned by lowering the loss.
+    """Adds strength * sum of importance * (w - w*)^2. Importance comes from lowering the loss.
 
     Zenke et al. 2017, "Continual Learning Through Synaptic Intelligence". The path integral uses
     the gradient without the penalty.

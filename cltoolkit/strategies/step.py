@@ -13,7 +13,7 @@ class Columns(NamedTuple):
     x: torch.Tensor  # [rows, channels, height, width]
     y: torch.Tensor
     task: torch.Tensor
-    index: torch.Tensor  # in the row's group; for a buffer, its slot
+    index: torch.Tensor  # type: ignore[assignment]  # in the row's group; for a buffer, its slot
 
 
 class Rows:
@@ -35,7 +35,7 @@ class Rows:
         return self.context.features(self.x, self.task)
 
     def mean(self, values: torch.Tensor) -> torch.Tensor:
-        """This rank's part of the mean of `values`, which are [rows] or [rows, ...]. 0 for no rows."""
+        """This rank's part of the global mean of `values` [rows, ...]. It is 0 for no rows."""
         per_row = values.shape[1:].numel()
         return values.sum() * (self._shares / max(self.global_count * per_row, 1))
 

@@ -46,16 +46,15 @@ class Evaluator:
         self._all = benchmark.all_tests() if options.on == "all" and benchmark.all_tests else None
         self._seen: dict[Images, None] = {}
 
-    def meet(self, experience: Experience) -> bool:
-        """Note the experience's test set, and return whether it is new."""
-        is_new = experience.test is not None and experience.test not in self._seen
-        if experience.test is not None:
-            self._seen[experience.test] = None
+    def meet(self, experience: Experience) -> list[Images]:
+        """Note the experience's test set, and return it if it is new."""
+        new = [] if experience.test is None or experience.test in self._seen else [experience.test]
+        self._seen |= dict.fromkeys(new)
         if not self._seen:
             raise InputError(
                 "The benchmark has no test data. Pass test, or yield (train, test) pairs."
             )
-        return is_new
+        return new
 
     def before_training(self) -> None:
         if self._all is not None and self.record.untrained is None:

@@ -18,17 +18,13 @@ _FREE = (
     *("output", "checkpoint.", "wandb.", "loader.", "eval.batch_size", "optimizer.fused"),
     *("train.device", "train.accumulate", "train.find_unused_parameters", "train.compile"),
     *("train.channels_last", "train.deterministic", "train.log_every", "train.stall_minutes"),
-    *(
-        "benchmark.root",
-        "benchmark.train_list",
-        "benchmark.test_list",
-    ),  # the data itself is checked
+    *("benchmark.root", "benchmark.train_list", "benchmark.test_list"),  # the data is checked
 )
 _FREE_OPTIMIZER_KEYS = ("params", "param_names", "fused", "foreach", "capturable", "initial_lr")
 
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         is_table = isinstance(value, Mapping) and key != "args"
         flat |= flattened(value, f"{prefix}{key}.") if is_table else {f"{prefix}{key}": value}

@@ -75,7 +75,7 @@ class Journal:
             self._show(title, done, total, note)
 
     def timers(self) -> list[int]:
-        """Whether the clock asks for a checkpoint now, and whether it allows one after an experience."""
+        """Whether a checkpoint is due by the clock, and whether one may follow an experience."""
         elapsed = time.monotonic() - self._saved_at
         return [elapsed >= 60 * self.options.every_minutes, elapsed >= self.options.min_seconds]
 

@@ -131,8 +131,8 @@ class Learner:
         unused = [name for name, parameter in self.parameters.items() if parameter.grad is None]
         if unused and not self.options.find_unused_parameters:
             raise InputError(
-                f"The model's forward pass does not use {unused[0]}. Freeze such parameters, or set "
-                "train.find_unused_parameters to true."
+                f"The model's forward pass does not use {unused[0]}. Freeze such parameters, or "
+                "set train.find_unused_parameters to true."
             )
         self.load_buffers(buffers)
 
@@ -210,7 +210,7 @@ class Learner:
         return [names[p] for group in self.optimizer.param_groups for p in group["params"]]
 
     def state_dict(self) -> dict[str, Any]:
-        """All ranks call this; rank 0's result is the whole state. The live model is not changed."""
+        """All ranks call this, and rank 0 gets the whole state. The model is not changed."""
         own = {name: buffer.cpu() for name, buffer in self.model.named_buffers()}
         names = self._optimized_names()
         return {

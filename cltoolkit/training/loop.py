@@ -93,14 +93,8 @@ class Loop:
         for index in range(2**62):
             experience, key = next(stream, None), 0
             if experience is not None:
-                parts = (
-                    [experience.train, experience.test]
-                    if self.evaluator.meet(experience)
-                    else [experience.train]
-                )
-                key = data = key_of(
-                    data, *(part.fingerprint() for part in parts if part is not None)
-                )
+                parts = [experience.train, *self.evaluator.meet(experience)]
+                key = data = key_of(data, *(part.fingerprint() for part in parts))
             highest, lowest = distributed.start_maximum([key, -key])()
             if highest != -lowest:
                 raise InputError(
@@ -118,7 +112,7 @@ class Loop:
     def _skip_trained(
         self, experiences: Iterator[tuple[Experience, int]]
     ) -> list[tuple[Experience, int]]:
-        """Pass over the experiences behind the position. Returns the one it is in, if unfinished."""
+        """Pass over the experiences behind the position. Returns its own, if unfinished."""
         position = self.position
         if position.experience < 0:
             return []
@@ -233,13 +227,11 @@ class Loop:
     def _evaluate(self, experience: Experience | None) -> None:
         with self.monitor.clock(running=True):  # on a GPU, this waits for the queued steps
             self._log_training()
-        figures = self.evaluator.after(
-            self.position.experience, experience and experience.validation
-        )
+        validation = None if experience is None else experience.validation
+        figures = self.evaluator.after(self.position.experience, validation)
         self._log(figures)
-        say(
-            f"{self._title()}: accuracy {figures['accuracy/mean']:.1%} at step {self.position.step}{self.rate}"
-        )
+        accuracy, step = figures["accuracy/mean"], self.position.step
+        say(f"{self._title()}: accuracy {accuracy:.1%} at step {step}{self.rate}")
 
     def _title(self) -> str:
         return f"Experience {self.position.experience + 1}/{self.stream.length or '?'}"
@@ -248,7 +240,8 @@ class Loop:
         if self.monitor.steps:
             row = self.monitor.row(self.position.step)
             self._log(row)
-            self.rate = f", loss {row['train/loss']:.3f}, {row['throughput/images_per_second']:,.0f} images/s"
+            loss, speed = row["train/loss"], row["throughput/images_per_second"]
+            self.rate = f", loss {loss:.3f}, {speed:,.0f} images/s"
             self.journal.show(self._title(), *self.progress, self.rate[2:])
 
     def _log(self, figures: dict[str, Any]) -> None:

@@ -58,7 +58,7 @@ def listening() -> Iterator[None]:
 
 
 class Flags:
-    """Whole numbers whose maximum over ranks is agreed in the background, and read one call later."""
+    """Numbers whose maximum over ranks is agreed in the background, and read one call later."""
 
     def __init__(self) -> None:
         self._pending: Callable[[], list[int]] | None = None

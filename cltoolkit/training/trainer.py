@@ -107,7 +107,7 @@ class Trainer:
             engine = self._engine(benchmark, device)
             stack.callback(engine.close)
             stack.enter_context(
-                _torch_settings(engine.tuning.torch_threads, self._train.deterministic)
+                torch_settings(engine.tuning.torch_threads, self._train.deterministic)
             )
             learner = Learner(self.model, self.optimizer, self._train, device)
             stack.callback(learner.set_rate, 1)
@@ -115,9 +115,7 @@ class Trainer:
             return loop.run() if finished is None else loop.load_finished(finished)
 
     def _engine(self, benchmark: Benchmark, device: torch.device) -> Engine:
-        options = self._loader
-        if options.backend == "auto":
-            options = options.model_copy(update={"backend": benchmark.backend})
+        options = benchmark.loader_options(self._loader)
         engine = Engine(options, device, channels_last=self._train.channels_last)
         if not benchmark.stream.keep_past:
             name = distributed.on_first(lambda: key_of(str(self._output or os.urandom(8))))
@@ -142,7 +140,7 @@ def _check_parts(model: nn.Module, optimizer: torch.optim.Optimizer, strategy: S
 
 
 @contextmanager
-def _torch_settings(threads: int, deterministic: bool) -> Iterator[None]:
+def torch_settings(threads: int, deterministic: bool) -> Iterator[None]:
     cudnn = torch.backends.cudnn
     before = torch.get_num_threads(), cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
     torch.set_num_threads(threads)

@@ -14,9 +14,8 @@ from cltoolkit.data.records import COLUMNS, HEIGHT, WIDTH
 
 # An operation is a code and its arguments.
 OPERATION_LENGTH = 8
-MIRROR, UPEND, PAD, RANDOM_CROP, CENTER_CROP, RESIZE, RESIZE_SHORTER, RESIZED_CROP, ERASE = range(
-    1, 10
-)
+MIRROR, UPEND, PAD, RANDOM_CROP, CENTER_CROP = range(1, 6)
+RESIZE, RESIZE_SHORTER, RESIZED_CROP, ERASE = range(6, 10)
 BILINEAR, BICUBIC = 1, 2  # also each filter's radius
 CONSTANT, EDGE, REFLECT = range(3)
 
@@ -57,14 +56,14 @@ def place(
 @inlined
 def _apply(work: np.ndarray, operation: np.ndarray, key: int) -> bool:
     code = int(operation[0])
-    if code == MIRROR or code == UPEND:
+    if code in (MIRROR, UPEND):
         work[FLIPPED + (code == MIRROR)] ^= uniform(key, 0) < operation[1]
     elif code == PAD:
         for axis in range(2):
             before, after = int(operation[1 + 2 * axis]), int(operation[2 + 2 * axis])
             _crop(work, axis, -before, work[SIZE + axis] + before + after)
         work[PAD_MODE], work[FILL] = int(operation[5]), int(operation[6])
-    elif code == RANDOM_CROP or code == CENTER_CROP:
+    elif code in (RANDOM_CROP, CENTER_CROP):
         for axis in range(2):
             size = int(operation[1 + axis])
             slack = work[SIZE + axis] - size

@@ -18,9 +18,8 @@ _FUNCTIONS = (
     *("std_error", "CreateDecompress", "mem_src", "read_header", "start_decompress"),
     *("crop_scanline", "skip_scanlines", "read_scanlines", "destroy_decompress"),
 )
-ERRORS, CREATE, SOURCE, HEADER, BEGIN, CROP, SKIP, READ, DESTROY, SILENCE, VERSION, STRUCT = range(
-    12
-)
+ERRORS, CREATE, SOURCE, HEADER, BEGIN, CROP, SKIP, READ, DESTROY = range(9)
+SILENCE, VERSION, STRUCT = range(9, 12)
 UNAVAILABLE = np.zeros(12, np.int64)
 
 # Byte offsets in libjpeg's structs on 64-bit systems. They are the same in every ABI version.
@@ -36,7 +35,7 @@ MAX_BLOCK_WIDTH = 32  # a crop starts at a multiple of this, at most
 
 @cache
 def library() -> np.ndarray:
-    """The addresses and constants that `decode` takes, or UNAVAILABLE if Pillow has another libjpeg."""
+    """The addresses and constants that `decode` takes; UNAVAILABLE with another libjpeg."""
     pillow = ctypes.CDLL(Image.core.__file__)  # its symbols include those of its libraries
     if not all(hasattr(pillow, f"jpeg_{name}") for name in _FUNCTIONS):
         return UNAVAILABLE
@@ -47,7 +46,7 @@ def library() -> np.ndarray:
     errors, state = (np.zeros(_STRUCT_ROOM // 8, np.int64) for _ in range(2))
     carry_on = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: None)
     pillow.jpeg_std_error(ctypes.c_void_p(errors.ctypes.data))
-    errors[0], state[0] = ctypes.cast(carry_on, ctypes.c_void_p).value, errors.ctypes.data
+    errors[0], state[0] = ctypes.cast(carry_on, ctypes.c_void_p).value or 0, errors.ctypes.data
     pillow.jpeg_CreateDecompress(ctypes.c_void_p(state.ctypes.data), version, ctypes.c_size_t(0))
     pillow.jpeg_destroy_decompress(ctypes.c_void_p(state.ctypes.data))
     addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]

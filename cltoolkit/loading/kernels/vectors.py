@@ -118,7 +118,7 @@ def blend_rows(
 def blend_pixels(
     builder: Any, source: Any, stride: Any, weights: Any, taps: Any, target: Any
 ) -> None:
-    """A weighted sum of `taps` float pixels. It reads and writes four values, whatever the stride."""
+    """A weighted sum of `taps` float pixels. It moves four values, whatever the stride."""
 
     def read(tap: Any) -> Any:
         return _load(builder, _at(builder, source, tap, stride), _FLOAT, 4)
@@ -128,8 +128,8 @@ def blend_pixels(
 
 @_from_ir
 def copy_bytes(builder: Any, source: Any, target: Any, count: Any) -> None:
-    pointers = (builder.inttoptr(address, _BYTE.as_pointer()) for address in (target, source))
-    cgutils.raw_memcpy(builder, *pointers, count, 1)
+    target, source = (builder.inttoptr(place, _BYTE.as_pointer()) for place in (target, source))
+    cgutils.raw_memcpy(builder, target, source, count, 1)
 
 
 @_from_ir

@@ -26,7 +26,7 @@ from cltoolkit.loading.kernels.vectors import BLOCK
 def write_window(
     work: np.ndarray, source: int, stride: int, region: tuple[int, int, int, int]
 ) -> None:
-    """`source` holds `region` (top, left, height, width) of the resized image; the rest is padding."""
+    """`source` holds `region` (top, left, height, width) of the image; the rest is padding."""
     height, width, channels = work[SIZE], work[SIZE + 1], work[CHANNELS]
     top, left = work[START] - region[0], work[START + 1] - region[1]
     mirrored, mode, tone = work[FLIPPED + 1], work[PAD_MODE], work[TONE]

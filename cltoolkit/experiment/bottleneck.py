@@ -1,0 +1,112 @@
+"""What `cltoolkit bench` measures: each loader alone, and the model alone, on this node."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import torch
+
+from cltoolkit import distributed
+from cltoolkit.base.errors import InputError
+from cltoolkit.base.options import LoaderOptions
+from cltoolkit.experiment.build import build
+from cltoolkit.experiment.schema import Config
+from cltoolkit.loading.batch import Batch, sampled_pass
+from cltoolkit.loading.engine import Engine
+from cltoolkit.loading.translation import Pipelines
+from cltoolkit.sampling import DistributedGroupSampler
+from cltoolkit.strategies.base import Strategy
+from cltoolkit.strategies.step import Columns, Step
+from cltoolkit.training.context import TrainingContext
+from cltoolkit.training.learner import Learner
+from cltoolkit.training.trainer import torch_settings
+
+BACKENDS = ("packed", "ffcv", "torch")
+HEADROOM = 1.5  # a loader that is this much faster than the model keeps it fed
+CLOSE_ENOUGH = 0.9  # of the fastest loader's speed; fewer workers are then the better choice
+
+
+@dataclass
+class Speeds:
+    """In images per second, summed over this node's ranks."""
+
+    global_batch_size: int
+    model: float = 0
+    loaders: dict[tuple[str, int], float] = field(default_factory=dict)  # by backend and workers
+    unavailable: dict[str, str] = field(default_factory=dict)  # why, by backend
+
+    @property
+    def best(self) -> tuple[str, int]:
+        enough = CLOSE_ENOUGH * max(self.loaders.values())
+        return next(choice for choice, speed in self.loaders.items() if speed >= enough)
+
+    @property
+    def is_bound_by_data(self) -> bool:
+        return self.loaders[self.best] < HEADROOM * self.model
+
+
+def measure(config: Config, seconds: float) -> Speeds:
+    """Time each for about `seconds`, on the first experience, with full batches."""
+    device = distributed.start(config.train.device)
+    trainer, benchmark = build(config)
+    experience, pipelines = benchmark.stream[0], Pipelines(benchmark.transform)
+    data = experience.train.compact()
+
+    def engine_for(options: LoaderOptions) -> Engine:
+        return Engine(options, device, channels_last=config.train.channels_last, quiet=True)
+
+    def batches(engine: Engine) -> Iterator[Batch]:
+        sampler = DistributedGroupSampler([data], speeds.global_batch_size, epoch_group=None)
+        return engine.batches(sampled_pass(data, pipelines, sampler, 0))
+
+    with (
+        closing(engine_for(config.loader)) as engine,
+        torch_settings(engine.tuning.torch_threads, config.train.deterministic),
+    ):
+        learner = Learner(trainer.model, trainer.optimizer, config.train, device)
+        context = TrainingContext(learner, engine, benchmark, config.eval.batch_size, config.seed)
+        context.enter(experience)
+        context.grow_heads()
+        sizes = [group.global_batch_size for group in trainer.strategy.groups(context)]
+        speeds = Speeds(sum(sizes) or config.train.batch_size)
+        batch = next(batches(engine))
+        engine.end_pass()
+        columns = Columns(batch.x, batch.y, batch.task, batch.index)
+        shape = batch.local_counts, batch.global_counts, 1, distributed.world_size()
+        learner.set_rate(0)  # one batch over and over could drive the weights to NaN
+        steps = _per_second(
+            lambda: learner.step(Strategy(), Step(context, columns, *shape)), seconds, device
+        )
+        speeds.model = steps * speeds.global_batch_size
+        most = engine.tuning.node.cpus_per_rank
+
+    for backend in BACKENDS:
+        for workers in sorted({min(2**power, most) for power in range(most.bit_length() + 1)}):
+            options = config.loader.model_copy(update={"backend": backend, "workers": workers})
+            try:
+                with closing(engine_for(options)) as engine:
+                    steps = _per_second(batches(engine).__next__, seconds, device)
+            except InputError as error:
+                speeds.unavailable[backend] = str(error)
+                break
+            speeds.loaders[backend, workers] = steps * speeds.global_batch_size
+    if not speeds.loaders:
+        raise InputError(speeds.unavailable["torch"])
+    return speeds
+
+
+def _per_second(step: Callable[[], object], seconds: float, device: torch.device) -> float:
+    """The slowest rank's rate. Rounds double until one is long, so start-up never counts."""
+    step()
+    count = 4
+    while True:
+        started = time.perf_counter()
+        for _ in range(count):
+            step()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        (took,) = distributed.start_maximum([round(1e6 * (time.perf_counter() - started))])()
+        if took >= 1e6 * seconds / 2 and count > 4:
+            return count / took * 1e6
+        count *= 2

@@ -1,0 +1,69 @@
+"""What `cltoolkit doctor` finds on this node, and what a run would choose from it."""
+
+import importlib.util
+import platform
+import shutil
+from importlib.metadata import version
+
+import torch
+
+from cltoolkit import __version__, distributed
+from cltoolkit.base import files
+from cltoolkit.base.errors import InputError
+from cltoolkit.data.beton import load_ffcv
+from cltoolkit.experiment.benchmark import build_benchmark, examples_of
+from cltoolkit.experiment.schema import Config
+from cltoolkit.loading import node
+from cltoolkit.loading.engine import choose
+from cltoolkit.loading.kernels import jpeg
+from cltoolkit.loading.translation import Pipelines
+from cltoolkit.loading.tuning import tune
+
+
+def findings() -> dict[str, str]:
+    found = node.inspect()
+    cards = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "torchvision", "numba"))
+    has_turbo = jpeg.library() is not jpeg.UNAVAILABLE
+    return {
+        "Versions": f"cltoolkit {__version__}, Python {platform.python_version()}, {libraries}",
+        "CPUs in the affinity mask": str(found.visible_cpus),
+        "CPUs in the cgroup quota": f"{found.cgroup_cpus:g}" if found.cgroup_cpus else "no limit",
+        "CPUs from SLURM": str(found.slurm_cpus or "not in a job"),
+        "Local ranks": str(found.local_ranks),
+        "Memory": _gigabytes(found.memory),
+        "Free shared memory": _gigabytes(found.shared_memory) if found.shared_memory else "none",
+        "GPUs": ", ".join(f"{cards.count(c)} x {c}" for c in dict.fromkeys(cards)) or "none",
+        "JPEG decoder": "libjpeg-turbo" if has_turbo else "slow: install Pillow with pip",
+        "FFCV": _ffcv(),
+        "wandb": version("wandb") if importlib.util.find_spec("wandb") else "not installed",
+        "sbatch": shutil.which("sbatch") or "not on the PATH",
+    }
+
+
+def choices(config: Config) -> dict[str, str]:
+    device, benchmark = distributed.pick_device(config.train.device), build_benchmark(config)
+    options, examples = benchmark.loader_options(config.loader), examples_of(benchmark).compact()
+    tuning, cache = tune(node.inspect(), options, device), files.cache_folder(options.cache_dir)
+    free = shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists())).free
+    chosen = {"Device": str(device), "CPUs per rank": str(tuning.node.cpus_per_rank)}
+    for name in ("workers", "persistent_workers", "pin_memory", "prefetch", "torch_threads"):
+        chosen[f"loader.{name}"] = str(getattr(tuning, name)).lower()
+    chosen["loader.cache_dir"] = f"{cache} ({_gigabytes(free)} free)"
+    uses = {"training": benchmark.transform, "evaluation": benchmark.eval_transform}
+    for use, transform in uses.items():
+        backend, why = choose(options.backend, examples, Pipelines(transform), has_collate=False)
+        chosen[f"Backend for {use}"] = f"{backend} ({why})"
+    return chosen
+
+
+def _ffcv() -> str:
+    try:
+        load_ffcv()
+    except InputError as error:
+        return str(error)
+    return version("ffcv")
+
+
+def _gigabytes(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB"

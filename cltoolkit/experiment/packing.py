@@ -1,0 +1,46 @@
+"""Builds an experiment's stores ahead of training."""
+
+from collections.abc import Iterator
+
+import torch
+
+from cltoolkit.benchmarks import Benchmark
+from cltoolkit.data.images import Images
+from cltoolkit.data.sources import ArraySource, DatasetSource
+from cltoolkit.data.store import Store
+from cltoolkit.experiment.benchmark import build_benchmark
+from cltoolkit.experiment.schema import Config
+from cltoolkit.loading.engine import Engine
+from cltoolkit.loading.translation import Pipelines
+
+
+def needs_packing(config: Config) -> bool:
+    """Whether the run reads from stores. It does not check whether they are built already."""
+    benchmark = build_benchmark(config)
+    backend = benchmark.loader_options(config.loader).backend
+    if backend != "auto":
+        return backend != "torch"
+    first, _ = next(_datasets(benchmark))
+    return not all(isinstance(source, ArraySource | DatasetSource) for source in first.sources)
+
+
+def pack(config: Config) -> list[Store]:
+    """Build the stores that are missing or stale, and return all that the run will read."""
+    benchmark = build_benchmark(config)
+    options = benchmark.loader_options(config.loader).model_copy(update={"stage_dir": None})
+    engine, stores = Engine(options, torch.device("cpu"), quiet=True), {}
+    for images, pipelines in _datasets(benchmark):
+        engine.prepare(images, pipelines)
+        stores |= dict.fromkeys(map(engine.readers.store_of, images.sources))
+    engine.close()
+    return [store for store in stores if store is not None]
+
+
+def _datasets(benchmark: Benchmark) -> Iterator[tuple[Images, Pipelines]]:
+    """All that can be packed in advance. A run packs for itself what it makes as it goes."""
+    training, evaluation = Pipelines(benchmark.transform), Pipelines(benchmark.eval_transform)
+    stream = benchmark.stream
+    for experience in stream if stream.ends and stream.keep_past else [stream[0]]:
+        yield experience.train.compact(), training
+        if experience.test is not None:
+            yield experience.test.compact(), evaluation
