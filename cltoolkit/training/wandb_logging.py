@@ -1,0 +1,169 @@
+"""Keeps a wandb run in step with metrics.jsonl, from a process of its own.
+
+The trainer never imports wandb or calls it, so no server can stall a step.
+"""
+
+import contextlib
+import importlib.util
+import json
+import logging
+import os
+import select
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from cltoolkit.base import run_files
+from cltoolkit.base.console import say
+from cltoolkit.base.errors import InputError, Interrupted
+from cltoolkit.base.options import WandbOptions
+from cltoolkit.loading.worker import STOP_SIGNALS
+from cltoolkit.training import preemption, wandb_relay
+from cltoolkit.training.wandb_relay import FAILED, FINISHED, INTERRUPTED, POLL_SECONDS, SERVICE_LOST
+
+CONNECT_SECONDS = 15
+# Seconds that a relay gets once training has ended: after a finished run, and after a stop or an
+# error. The two short ones fit into the 30 s that SLURM and torchrun leave between TERM and KILL.
+ONLINE_PATIENCE = 20, 5
+OFFLINE_PATIENCE = 300, 15
+MAX_STARTS = 3  # of a relay that keeps losing wandb's service
+
+
+def require_wandb() -> None:
+    spec = importlib.util.find_spec("wandb")
+    if spec is None or spec.origin is None:  # a folder of runs named wandb has no origin
+        raise InputError(
+            "Logging to wandb needs the wandb package. Run `pip install wandb`, or set "
+            'wandb.mode = "disabled".'
+        )
+
+
+@contextlib.contextmanager
+def relaying(
+    folder: Path, options: WandbOptions, run_id: str, config: dict[str, Any]
+) -> Iterator[None]:
+    """Pass all rows of the folder's metrics.jsonl, old and new, to the wandb run `run_id`."""
+    mode = options.mode or os.environ.get("WANDB_MODE") or None
+    if mode == "disabled":
+        yield
+        return
+    require_wandb()
+    init = options.model_dump() | {"id": run_id, "config": config, "mode": mode}
+    init["name"] = options.name or os.environ.get("WANDB_NAME") or folder.name
+    supervisor = _Supervisor(folder, init)
+    supervisor.start()
+    ending = FAILED
+    try:
+        yield
+        ending = FINISHED
+    except (Interrupted, KeyboardInterrupt):
+        ending = INTERRUPTED
+        raise
+    finally:
+        supervisor.ending = ending
+        supervisor.join()
+
+
+class _Supervisor(threading.Thread):
+    """Runs a relay, and an offline one in its place if the server cannot be used."""
+
+    def __init__(self, folder: Path, init: dict[str, Any]) -> None:
+        super().__init__(name="wandb", daemon=True)
+        self.folder, self.init = folder, init
+        self.log = folder / "wandb" / "relay.log"
+        self.ending: str | None = None
+
+    def run(self) -> None:
+        # The relay inherits this thread's mask, so it is deaf to stop signals from its start.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        sync = f"wandb sync {shlex.quote(str(self.log.parent))}/offline-run-*"
+        if self.init["mode"] == "offline":
+            say(f"wandb is offline. To upload the run: {sync}")
+        elif problem := self._deliver(self.init["mode"], ONLINE_PATIENCE):
+            say(
+                f"wandb cannot be used online: {problem}. The rows are kept offline. To upload "
+                f"them: {sync}",
+                logging.WARNING,
+            )
+        else:
+            return
+        if problem := self._deliver("offline", OFFLINE_PATIENCE):
+            say(
+                f"wandb's offline file is not complete: {problem}. See {self.log}. All rows are "
+                f"in {run_files.METRICS}.",
+                logging.WARNING,
+            )
+
+    def _deliver(self, mode: str | None, patience: tuple[float, float]) -> str | None:
+        """Relay all rows, until training has ended. Returns what went wrong, if anything did."""
+        self._ended_at: float | None = None
+        for _ in range(MAX_STARTS):
+            try:
+                with self._process(mode) as process:
+                    problem = self._attend(process, patience)
+            except OSError as error:
+                return str(error)
+            if process.returncode != SERVICE_LOST:
+                return problem
+        return "its service keeps stopping"
+
+    @contextlib.contextmanager
+    def _process(self, mode: str | None) -> Iterator[subprocess.Popen[bytes]]:
+        environment = {"WANDB_INIT_TIMEOUT": str(CONNECT_SECONDS), **os.environ}
+        environment.pop("WANDB_SERVICE", None)  # of a wandb run that the user's own code has
+        self.log.parent.mkdir(exist_ok=True)
+        with (
+            self.log.open("ab") as log,
+            subprocess.Popen(
+                [sys.executable, "-P", wandb_relay.__file__],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=environment,
+                start_new_session=True,
+            ) as process,
+        ):
+            job = {
+                "metrics": str(self.folder / run_files.METRICS),
+                "init": self.init | {"mode": mode},
+                "trainer": os.getpid(),
+                "program": sys.argv[0],
+            }
+            try:
+                _send(process, json.dumps(job))
+                yield process
+            finally:
+                process.kill()  # wandb's service follows its parent
+
+    def _attend(self, process: Any, patience: tuple[float, float]) -> str | None:
+        problem, has_told = None, False
+        while True:
+            if select.select([process.stdout], [], [], POLL_SECONDS)[0]:
+                line = process.stdout.readline().decode().strip()
+                if not line:
+                    code = process.wait()
+                    return (problem or f"its process ended with status {code}") if code else None
+                if line.startswith("error: "):
+                    problem = line.removeprefix("error: ").rstrip(".")
+                else:
+                    say(line)
+            if self.ending is None:
+                continue
+            if not has_told:
+                _send(process, self.ending)
+                has_told, self._ended_at = True, self._ended_at or time.monotonic()
+            limit = patience[self.ending != FINISHED or bool(preemption.received())]
+            if time.monotonic() - (self._ended_at or 0) > limit:
+                return f"it had not taken all rows {limit} s after training ended"
+
+
+def _send(process: Any, line: str) -> None:
+    with contextlib.suppress(BrokenPipeError):  # its exit status tells more
+        process.stdin.write(line.encode() + b"\n")
