@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from cltoolkit.strategies.base import Context, Strategy
-from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.step import Step, only
 
 
 class LwF(Strategy):
@@ -13,24 +13,34 @@ class LwF(Strategy):
 
     Li and Hoiem 2017, "Learning without Forgetting", without its warm-up of the new head. The term
     is multiplied by the squared temperature, as in Hinton et al. 2015.
+
+    Args:
+        as_replay: The form of van de Ven and Tolias 2019, "Three scenarios for continual learning".
+            A single head's term counts once per past experience, and new classes get a target of 0.
     """
 
-    def __init__(self, alpha: float = 1, temperature: float = 2) -> None:
-        self.alpha, self.temperature = alpha, temperature
+    def __init__(self, alpha: float = 1, temperature: float = 2, as_replay: bool = False) -> None:
+        self.alpha, self.temperature, self.as_replay = alpha, temperature, as_replay
         self.teacher: Callable[..., torch.Tensor] | None = None
 
     def extra_loss(self, step: Step) -> torch.Tensor | None:
         if self.teacher is None:
             return None
         context, teacher = step.context, self.teacher(step.x, None)
+        weight = self.alpha * self.temperature**2
         if teacher.ndim == 3:  # [rows, tasks, classes]
             student = context.logits(step.x, None)[:, context.old_tasks, : teacher.shape[2]]
-            teacher = teacher[:, context.old_tasks]
+            teacher, guesses = teacher[:, context.old_tasks], self._log_softened(student)
         else:
-            student, teacher = step.logits[:, context.old_classes], teacher[:, context.old_classes]
-        soft_targets = (teacher / self.temperature).softmax(-1)
-        distance = -(soft_targets * (student / self.temperature).log_softmax(-1)).flatten(1).sum(1)
-        return self.alpha * self.temperature**2 * step.mean(distance)
+            rivals = context.classes if self.as_replay else context.old_classes
+            guesses = self._log_softened(only(step.logits, rivals))[:, context.old_classes]
+            teacher = teacher[:, context.old_classes]
+            weight *= context.experience.index if self.as_replay else 1
+        distance = -(self._log_softened(teacher).exp() * guesses).flatten(1).sum(1)
+        return weight * step.mean(distance)
+
+    def _log_softened(self, logits: torch.Tensor) -> torch.Tensor:
+        return (logits / self.temperature).log_softmax(-1)
 
     def end_experience(self, context: Context) -> None:
         self.teacher = context.frozen_model()
