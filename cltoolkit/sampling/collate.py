@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import default_collate
 
@@ -24,8 +25,8 @@ class EmptySafeCollate:
 
 
 def without_rows(batch: Any) -> Any:
-    """`batch`, with every tensor and list of strings in it cut to no rows."""
-    if isinstance(batch, torch.Tensor):
+    """`batch`, with every tensor, array and list of strings in it cut to no rows."""
+    if isinstance(batch, torch.Tensor | np.ndarray):
         return batch[:0]
     if isinstance(batch, Mapping):
         return {name: without_rows(value) for name, value in batch.items()}

@@ -20,7 +20,10 @@ class Draw(NamedTuple):
 
 
 class Epoch:
-    """The batches of epoch `number`. It ends when `lead` has been seen once; never, for None."""
+    """The batches of epoch `number`. It ends when `lead` has been seen once; never, for None.
+
+    With `covers_all`, `lead` is the slowest group, and the last batch completes the others too.
+    """
 
     def __init__(
         self,
@@ -33,6 +36,7 @@ class Epoch:
         shuffle: bool,
         drop_last: bool,
         oversample: bool,
+        covers_all: bool,
     ) -> None:
         self.sizes, self.quotas, self.key = sizes, quotas, key
         self.shuffle, self.oversample = shuffle, oversample
@@ -43,10 +47,10 @@ class Epoch:
             steps = quotas.steps_for(lead, int(sizes[lead]))
             # Short epochs go on where the last left off, so rare groups get their turn. That is
             # only done where it cannot change the epoch's length.
-            self._first = number * steps if quotas.is_whole(lead) else 0
-            self.steps = self._shape_tail(lead, steps, drop_last)
+            self._first = number * steps if quotas.is_whole(lead) and not covers_all else 0
+            self.steps = self._shape_tail(lead, steps, drop_last, covers_all)
 
-    def _shape_tail(self, lead: int, steps: int, drop_last: bool) -> int:
+    def _shape_tail(self, lead: int, steps: int, drop_last: bool, covers_all: bool) -> int:
         left = int(self.sizes[lead]) - self.quotas.position(lead, steps - 1)
         ending = self.quotas.counts(self._first + max(steps - 2, 0), self._first + steps)
         last, quota = ending[-1], int(ending[-1, lead])
@@ -54,8 +58,10 @@ class Epoch:
             return steps
         if drop_last:
             return steps - 1
-        last[lead] = 0
+        last[lead], weighted = 0, last > 0
         last[:] = shrink(last, left, quota)
+        if covers_all:
+            last[:] = np.maximum(last, (self.sizes - self.quotas.positions(steps - 1)) * weighted)
         last[lead] = left
         if steps > 1 and 2 * last.sum() < self.quotas.batch_size:
             both = ending.sum(0)

@@ -50,7 +50,7 @@ class Quotas:
     """The rows per group of an endless run of full batches."""
 
     def __init__(self, weights: Sequence[int], batch_size: int) -> None:
-        self.batch_size = batch_size
+        self.weights, self.batch_size = weights, batch_size
         self.total = sum(weights)
         self.stride = math.ceil(0.618 * self.total)
         while math.gcd(self.stride, self.total) != 1:
@@ -87,6 +87,16 @@ class Quotas:
         while self.position(group, limit) < rows:
             limit *= 2
         return bisect_left(range(limit), rows, key=lambda step: self.position(group, step))
+
+    def slowest(self, sizes: Sequence[int]) -> int:
+        """The group, of those with a weight, that needs the most steps to get `sizes` rows."""
+        weights = np.array(self.weights)
+        slowest, steps = 0, 0
+        # Rounding can leave a group a step behind one whose size is larger for its weight.
+        while (behind := (sizes - self.positions(steps)) * (weights > 0)).max() > 0:
+            slowest = int(np.argmax(behind / np.maximum(weights, 1)))
+            steps = self.steps_for(slowest, sizes[slowest])
+        return slowest
 
     def _summed_boundary(self, edge: int, steps: int) -> int:
         summed, fraction = int(self._whole[edge]) * steps, int(self._fraction[edge])

@@ -29,8 +29,8 @@ class DistributedGroupSampler:
         batch_size: The global batch, summed over ranks.
         ratios: One weight per group; equal by default. Weights that sum to `batch_size` are the
             groups' fixed sizes.
-        epoch_group: One pass over this group is an epoch. "longest" takes the group that needs
-            the most steps. With None the epoch never ends.
+        epoch_group: One pass over this group is an epoch. With "longest" it lasts until every
+            group has been seen whole. With None the epoch never ends.
         shuffle: Whether each pass over a group is in a fresh order.
         seed: The same on all ranks.
         drop_last: Whether to drop a short last batch.
@@ -57,13 +57,18 @@ class DistributedGroupSampler:
         self.group_sizes = _sizes(group_sizes)
         self.batch_size = whole_number("batch_size", batch_size, 1)
         self._weights = _weights(ratios, self.group_sizes)
-        self._lead = _lead(epoch_group, self.group_sizes, self._weights)
+        self._quotas = Quotas(self._weights, self.batch_size)
+        self._covers_all = epoch_group == "longest"
+        self._lead = (
+            self._quotas.slowest(self.group_sizes)
+            if self._covers_all
+            else _lead(epoch_group, self._weights)
+        )
         self.num_replicas, self.rank = _layout(num_replicas, rank)
         self.shuffle, self.drop_last, self.oversample = bool(shuffle), drop_last, oversample
         self.seed = whole_number("seed", seed, -(2**63))
-        if self._lead is None and not oversample:
-            raise InputError("With epoch_group=None the groups must cycle. Set oversample=True.")
-        self._quotas = Quotas(self._weights, self.batch_size)
+        if not oversample:
+            _check_running_out(self._lead, self._weights, self.batch_size)
         self.epoch = self.step = 0
         self._started = False
         self._plan: tuple[int, Epoch] | None = None
@@ -85,6 +90,7 @@ class DistributedGroupSampler:
                 shuffle=self.shuffle,
                 drop_last=self.drop_last,
                 oversample=self.oversample,
+                covers_all=self._covers_all,
             )
             self._plan = epoch, plan
         return self._plan[1]
@@ -123,6 +129,7 @@ class DistributedGroupSampler:
             for step, size in enumerate(draw.local_counts.sum(1).tolist(), start):
                 self.step, row = step + 1, row + size
                 yield indices[row - size : row]
+        self.end_pass()
 
     def state_dict(self) -> dict[str, int]:
         """The position after the last batch handed out. It holds no rank, so any world loads it."""
@@ -130,7 +137,7 @@ class DistributedGroupSampler:
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Make the next pass the rest of the saved epoch."""
-        if state["settings"] != self._settings():
+        if state.get("settings") != self._settings():
             raise InputError(
                 "This state is from a sampler with other group sizes, batch size, ratios or seed. "
                 "Build the sampler as it was; only the number of ranks may change."
@@ -139,7 +146,8 @@ class DistributedGroupSampler:
 
     def _settings(self) -> int:
         groups = self.group_sizes, self._weights, self._lead, self.batch_size
-        return key_of(repr((groups, self.seed, self.shuffle, self.drop_last, self.oversample)))
+        flags = self.shuffle, self.drop_last, self.oversample, self._covers_all
+        return key_of(repr((groups, self.seed, *map(bool, flags))))
 
 
 def spans(start: int, stop: int | None, most: int) -> Iterator[tuple[int, int]]:
@@ -151,8 +159,12 @@ def spans(start: int, stop: int | None, most: int) -> Iterator[tuple[int, int]]:
         start, length = end, min(4 * length, most)
 
 
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Sequence | np.ndarray) and not isinstance(value, str)
+
+
 def _sizes(groups: Any) -> list[int]:
-    if not isinstance(groups, Sequence | np.ndarray) or len(groups) == 0:
+    if not _is_list(groups) or len(groups) == 0:
         raise InputError("group_sizes must be a list with one size or dataset for each group.")
     sizes = [
         whole_number(f"The size of group {n}", len(g) if isinstance(g, Sized) else g, 0)
@@ -164,6 +176,8 @@ def _sizes(groups: Any) -> list[int]:
 
 
 def _weights(ratios: Sequence[float] | None, sizes: list[int]) -> list[int]:
+    if ratios is not None and not _is_list(ratios):
+        raise InputError(f"ratios is {ratios!r}. Give a list with one number for each group.")
     ratios = [1] * len(sizes) if ratios is None else list(ratios)
     if len(ratios) != len(sizes):
         raise InputError(f"There are {len(ratios)} ratios for {len(sizes)} groups. Give one each.")
@@ -177,14 +191,12 @@ def _weights(ratios: Sequence[float] | None, sizes: list[int]) -> list[int]:
     return whole_weights(ratios)
 
 
-def _lead(epoch_group: Any, sizes: list[int], weights: list[int]) -> int | None:
+def _lead(epoch_group: Any, weights: list[int]) -> int | None:
     if epoch_group is None:
         return None
-    if epoch_group == "longest":
-        return max(range(len(sizes)), key=lambda g: sizes[g] / weights[g] if weights[g] else 0)
-    if not isinstance(epoch_group, numbers.Integral) or not 0 <= int(epoch_group) < len(sizes):
+    if not isinstance(epoch_group, numbers.Integral) or not 0 <= int(epoch_group) < len(weights):
         raise InputError(
-            f'epoch_group is {epoch_group!r}. Use 0 to {len(sizes) - 1}, "longest" or None.'
+            f'epoch_group is {epoch_group!r}. Use 0 to {len(weights) - 1}, "longest" or None.'
         )
     if weights[epoch_group] == 0:
         raise InputError(
@@ -192,6 +204,17 @@ def _lead(epoch_group: Any, sizes: list[int], weights: list[int]) -> int | None:
             "end. Give it a positive ratio, or choose another epoch_group."
         )
     return int(epoch_group)
+
+
+def _check_running_out(lead: int | None, weights: list[int], batch_size: int) -> None:
+    if lead is None:
+        raise InputError("With epoch_group=None the groups must cycle. Set oversample=True.")
+    needed = -(-sum(weights) // weights[lead])
+    if batch_size < needed:
+        raise InputError(
+            f"Group {lead} sets the epoch but is not in every batch, so some would be empty once "
+            f"the others run out. Raise batch_size to {needed}, or set oversample=True."
+        )
 
 
 def _layout(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
@@ -205,6 +228,11 @@ def _layout(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
             )
     num_replicas = whole_number("num_replicas", num_replicas, 1)
     if rank is None:
+        if num_replicas > 1 and distributed.world_size() == 1:
+            raise InputError(
+                f"num_replicas is {num_replicas}, but there is no process group to give this "
+                "process's rank. Pass rank too."
+            )
         rank = distributed.rank() if num_replicas > 1 else 0
     if whole_number("rank", rank, 0) >= num_replicas:
         raise InputError(f"rank is {rank}. With {num_replicas} replicas it must be below that.")
