@@ -30,8 +30,8 @@ from cltoolkit.training.wandb_relay import FAILED, FINISHED, INTERRUPTED, POLL_S
 CONNECT_SECONDS = 15
 # Seconds that a relay gets once training has ended: after a finished run, and after a stop or an
 # error. The two short ones fit into the 30 s that SLURM and torchrun leave between TERM and KILL.
-ONLINE_PATIENCE = 20, 5
-OFFLINE_PATIENCE = 300, 15
+ONLINE_PATIENCE = 20, 8
+OFFLINE_PATIENCE = 300, 12
 MAX_STARTS = 3  # of a relay that keeps losing wandb's service
 
 
@@ -78,6 +78,7 @@ class _Supervisor(threading.Thread):
         self.folder, self.init = folder, init
         self.log = folder / "wandb" / "relay.log"
         self.ending: str | None = None
+        self._ended_at: float | None = None  # when the present mode first learnt of the ending
 
     def run(self) -> None:
         # The relay inherits this thread's mask, so it is deaf to stop signals from its start.
@@ -102,7 +103,7 @@ class _Supervisor(threading.Thread):
 
     def _deliver(self, mode: str | None, patience: tuple[float, float]) -> str | None:
         """Relay all rows, until training has ended. Returns what went wrong, if anything did."""
-        self._ended_at: float | None = None
+        self._ended_at = None
         for _ in range(MAX_STARTS):
             try:
                 with self._process(mode) as process:
@@ -132,6 +133,7 @@ class _Supervisor(threading.Thread):
         ):
             job = {
                 "metrics": str(self.folder / run_files.METRICS),
+                "log": str(self.log),
                 "init": self.init | {"mode": mode},
                 "trainer": os.getpid(),
                 "program": sys.argv[0],

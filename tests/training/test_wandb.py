@@ -1,0 +1,236 @@
+import contextlib
+import json
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+import cltoolkit as cl
+from cltoolkit.base import run_files
+from cltoolkit.base.options import WandbOptions
+from cltoolkit.loading.worker import STOP_SIGNALS
+from cltoolkit.training import wandb_logging
+from tests import wandb_file
+from tests.training.wandb_server import Server
+
+RUN = "abc123"
+
+
+@pytest.fixture(autouse=True)
+def server(tmp_path, monkeypatch):
+    """The client knows only this server, and none of the user's keys or settings."""
+    with Server() as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        for name in [name for name in os.environ if name.startswith("WANDB_")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+        monkeypatch.setenv("WANDB_BASE_URL", server.url)
+        monkeypatch.setenv("WANDB_API_KEY", "a" * 40)
+        monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+        for name in ("CONFIG", "CACHE", "DATA"):
+            monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "client"))
+        monkeypatch.chdir(tmp_path)
+        # A busy machine must not look like a slow server.
+        monkeypatch.setattr(wandb_logging, "ONLINE_PATIENCE", (120, 120))
+        monkeypatch.setattr(wandb_logging, "OFFLINE_PATIENCE", (120, 120))
+        yield server
+        server.answers.set()
+        server.shutdown()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "a run's $folder"
+    folder.mkdir()
+    (folder / run_files.METRICS).touch()
+    return folder
+
+
+def log(folder, steps):
+    with (folder / run_files.METRICS).open("a") as file:
+        file.writelines(json.dumps({"step": step, "time": 1e9 + step}) + "\n" for step in steps)
+
+
+def relaying(folder, **options):
+    return wandb_logging.relaying(folder, WandbOptions(project="p", **options), RUN, {"seed": 1})
+
+
+def steps(rows):
+    return [row["step"] for row in rows]
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+
+
+def wait_until(condition):
+    while not (value := condition()):
+        time.sleep(0.05)
+    return value
+
+
+def fit(folder, **settings):
+    images = cl.data.from_arrays(
+        torch.arange(64 * 16).reshape(64, 4, 4).byte().numpy(), [0, 1, 2, 3] * 16
+    )
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 4))
+    trainer = cl.Trainer(
+        model,
+        torch.optim.SGD(model.parameters(), lr=0.01),
+        cl.strategies.Naive(),
+        batch_size=4,
+        output=folder,
+        log_every=2,
+        loader={"backend": "torch", "workers": 0},
+        **settings,
+    )
+    return trainer.fit(cl.benchmarks.class_incremental(images, images, experiences=2))
+
+
+def test_throughput_rows_of_all_attempts_come_back_from_one_offline_file(tmp_path):
+    def stop(row):
+        if row["step"] == 6:
+            signal.raise_signal(signal.SIGTERM)
+
+    folder, wandb = tmp_path / "run", {"mode": "offline", "project": "p", "group": "sweep"}
+    with pytest.raises(cl.Interrupted):
+        fit(folder, wandb=wandb, loggers=[stop])
+    assert steps(wandb_file.rows(folder)) == [2, 4, 6]
+    fit(folder, wandb=wandb)
+
+    written, rows = list(run_files.read_metrics(folder)), wandb_file.rows(folder)
+    assert [
+        {key: row[key] for key in own} for own, row in zip(written, rows, strict=True)
+    ] == written
+    rates = [row for row in rows if row.get("throughput/images_per_second", 0) > 0]
+    assert steps(rates) == list(range(2, 17, 2))
+    assert [row["_timestamp"] for row in rows] == [row["time"] for row in written]
+    (run,) = wandb_file.runs(folder)
+    assert run.run_id == run_files.read_json(folder / run_files.RUN)["id"]
+    assert (run.project, run.run_group, run.display_name) == ("p", "sweep", "run")
+    assert wandb_file.values(run.config.update)["train"]["batch_size"] == 4
+
+
+def test_logged_to_120_and_resumed_from_100_is_one_run_with_every_row_once(folder, server, caplog):
+    with pytest.raises(cl.Interrupted), relaying(folder, group="sweep"):
+        log(folder, [90, 100, 110])
+        raise cl.Interrupted(signal.SIGTERM, 110)
+    log(folder, [120])  # by an attempt that was killed before it delivered anything
+    with relaying(folder, group="sweep"):
+        log(folder, [110, 120, 130])
+
+    assert steps(server.rows(RUN)) == [90, 100, 110, 120, 110, 120, 130]
+    assert list(server.runs) == [RUN] and server.runs[RUN]["groupName"] == "sweep"
+    assert json.loads(server.runs[RUN]["config"])["seed"] == {"value": 1}
+    assert server.exit_codes == [1, 0]
+    assert not warnings(caplog) and not wandb_file.files(folder)
+
+
+def test_the_printed_command_syncs_all_offline_attempts_into_one_run(folder, server, caplog):
+    for attempt in ([100, 120], [110, 130]):
+        with relaying(folder, mode="offline"):
+            log(folder, attempt)
+    assert not server.runs
+    command = caplog.messages[-1].partition("To upload the run: wandb")[2]
+    subprocess.run(["sh", "-c", f'"$0" -m wandb {command}', sys.executable], check=True)
+    assert list(server.runs) == [RUN] and steps(server.rows(RUN)) == [100, 120, 110, 130]
+
+
+def test_an_online_attempt_delivers_what_an_offline_one_kept(folder, server):
+    with relaying(folder, mode="offline"):
+        log(folder, [1, 2])
+    with relaying(folder, mode="online"):
+        log(folder, [3])
+    assert steps(server.rows(RUN)) == [1, 2, 3]
+    assert not wandb_file.files(folder)  # so a sync cannot send them twice
+
+
+@pytest.mark.parametrize("trouble", ["no key", "hanging", "refusing"])
+def test_a_server_that_cannot_be_used_costs_one_warning_and_no_row(
+    trouble, folder, server, caplog, monkeypatch
+):
+    if trouble == "no key":
+        monkeypatch.delenv("WANDB_API_KEY")
+    elif trouble == "hanging":
+        server.answers.clear()
+        monkeypatch.setattr(wandb_logging, "ONLINE_PATIENCE", (120, 2))
+    server.refuses_rows = trouble == "refusing"
+    with pytest.raises(cl.Interrupted), relaying(folder):
+        log(folder, [1, 2])
+        raise cl.Interrupted(signal.SIGTERM, 2)
+
+    (warning,) = warnings(caplog)
+    cause = {"no key": "API key", "refusing": "refused"}.get(trouble, "2 s after training ended")
+    assert cause in warning and "wandb sync" in warning
+    assert steps(wandb_file.rows(folder)) == [1, 2]
+
+
+def test_an_unreachable_server_is_given_up_while_training_goes_on(folder, caplog, monkeypatch):
+    monkeypatch.setattr(wandb_logging, "CONNECT_SECONDS", 1)
+    with socket.socket() as closed, contextlib.ExitStack() as stack:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        stack.enter_context(relaying(folder))
+        log(folder, [1])
+        wait_until(lambda: warnings(caplog))
+        log(folder, [2])
+    assert len(warnings(caplog)) == 1 and steps(wandb_file.rows(folder)) == [1, 2]
+
+
+def test_stop_signals_to_every_process_of_the_job_lose_no_row(folder, caplog):
+    others = set(psutil.Process().children(recursive=True))
+    with relaying(folder, mode="offline"):
+        log(folder, [1])
+        wait_until(lambda: wandb_file.files(folder))
+        for process in set(psutil.Process().children(recursive=True)) - others:
+            for number in STOP_SIGNALS:
+                if process.is_running():
+                    process.send_signal(number)
+        log(folder, [2])
+    assert steps(wandb_file.rows(folder)) == [1, 2] and not warnings(caplog)
+
+
+def test_the_relay_of_a_killed_trainer_flushes_and_ends(folder):
+    script = (
+        "import pathlib, sys; from cltoolkit.training import wandb_logging as w\n"
+        "with w.relaying(pathlib.Path(sys.argv[1]), w.WandbOptions(mode='offline'), 'a', {}):\n"
+        "    sys.stdin.read()"
+    )
+    with subprocess.Popen([sys.executable, "-c", script, folder], stdin=subprocess.PIPE) as trainer:
+        wait_until(lambda: wandb_file.files(folder) or trainer.poll())
+        family = psutil.Process(trainer.pid).children(recursive=True)
+        log(folder, [1, 2])
+        trainer.kill()
+    assert family
+
+    def has_ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(lambda: all(map(has_ended, family)))
+    assert steps(wandb_file.rows(folder)) == [1, 2]
+
+
+def test_without_wandb_the_error_comes_before_any_step(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    rows = []
+    with pytest.raises(cl.InputError, match="pip install wandb"):
+        fit(tmp_path / "run", wandb={"project": "p"}, loggers=[rows.append])
+    assert not rows
+
+
+def test_wandb_mode_disabled_in_the_environment_starts_nothing(folder, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    with relaying(folder):
+        log(folder, [1])
+    assert not (folder / "wandb").exists()
