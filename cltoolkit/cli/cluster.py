@@ -1,0 +1,101 @@
+"""`cltoolkit submit`, `status` and `cancel`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cltoolkit.base.errors import InputError
+from cltoolkit.cli.arguments import Words, config_and_overrides
+
+if TYPE_CHECKING:
+    from cltoolkit.launchers.status import RunStatus
+
+Folder = Annotated[
+    str, typer.Argument(metavar="FOLDER", help="The output folder of a run or a sweep.")
+]
+
+
+def submit(
+    words: Words = None,
+    cluster: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PROFILE", help="A cluster profile. Without one, the runs train here, in turn."
+        ),
+    ] = None,
+    sweep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B", help="Values to try. Several make their product."),
+    ] = None,
+    max_parallel: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The most runs at one time.")
+    ] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Return when the runs have ended.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the job script, and queue nothing.")
+    ] = False,
+) -> None:
+    """Queue an experiment or a sweep on SLURM.
+
+    Runs that have finished, or are still queued, are left alone.
+    """
+    from cltoolkit import launchers
+    from cltoolkit.launchers.sweeps import parse_sweep
+
+    config, overrides = config_and_overrides(words)
+    submission = launchers.submit(
+        config,
+        *overrides,
+        cluster=cluster,
+        sweep=parse_sweep(sweep or ()),
+        max_parallel=max_parallel,
+        dry_run=dry_run,
+    )
+    if dry_run:
+        print(submission.script, end="")
+    elif wait or cluster is None:
+        runs = submission.wait()
+        print_status(runs)
+        if unfinished := sum(run.state != "finished" for run in runs):
+            raise InputError(f"{unfinished} of {len(runs)} runs did not finish.")
+
+
+def status(folder: Folder) -> None:
+    """Show each run's state, progress and throughput, and why it failed."""
+    from cltoolkit.launchers.status import runs_in, statuses
+
+    print_status(statuses(runs_in(folder)))
+
+
+def cancel(folder: Folder) -> None:
+    """Cancel the queued and running jobs. Each saves first, so submitting again goes on."""
+    from cltoolkit.launchers.status import cancel_jobs, runs_in
+
+    jobs = cancel_jobs(runs_in(folder))
+    print(f"Cancelled: {', '.join(jobs)}" if jobs else "No SLURM job is queued or running.")
+
+
+def print_status(runs: "list[RunStatus]") -> None:
+    rows = [("Run", "State", "Job", "Restarts", "Experience", "Step", "Images/s", "Accuracy")]
+    rows += [_cells(run) for run in runs]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:  # not a rich table, which would cut long names to fit a log file's 80 columns
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    for run in runs:
+        if run.reason:
+            print(f"\n{run.folder.name}: {run.reason}")
+            if run.log is not None and run.state != "queued":
+                print(f"Log: {run.log}")
+
+
+def _cells(run: "RunStatus") -> tuple[str, str, str, str, str, str, str, str]:
+    return (
+        run.folder.name,
+        run.state,
+        run.job or "-",
+        str(run.restarts),
+        "-" if run.experience is None else f"{run.experience}/{run.experiences or '?'}",
+        "-" if run.step is None else str(run.step),
+        "-" if run.images_per_second is None else f"{run.images_per_second:,.0f}",
+        "-" if run.accuracy is None else f"{run.accuracy:.1%}",
+    )

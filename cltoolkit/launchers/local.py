@@ -1,0 +1,68 @@
+"""Runs a submission's tasks on this machine, each in a process of its own."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cltoolkit.base.console import log
+from cltoolkit.base.errors import Interrupted
+from cltoolkit.launchers.records import Ending, Job
+from cltoolkit.launchers.task import Task
+
+_PROGRAM = "import sys, cltoolkit.launchers.task as task; task.run_locally(sys.argv[1])"
+
+
+class LocalRun(NamedTuple):
+    name: str
+    job: Job
+    task: Task
+
+
+def run_all(runs: Sequence[LocalRun], max_parallel: int) -> None:
+    """Return when all have ended. On Ctrl-C or SIGTERM they save, and no more are started."""
+    from cltoolkit.training import preemption
+
+    waiting, slots = list(runs), min(max_parallel, len(runs))
+    running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
+    with preemption.listening():
+        while running or (waiting and not preemption.received()):
+            for slot in range(slots):
+                if slot in running and running[slot][1].poll() is not None:
+                    _note_ending(*running.pop(slot))
+                if slot in running and preemption.received():
+                    running[slot][1].terminate()
+                elif slot not in running and waiting and not preemption.received():
+                    run = waiting.pop(0)
+                    place = f"{len(runs) - len(waiting)}/{len(runs)}"
+                    log.info(f"Run {place}: {run.name}. Its log is {run.job.log()}")
+                    running[slot] = run.job, _start(run, slot, slots)
+            time.sleep(0.1)
+        if number := preemption.received():
+            log.info("Stopped. Run the same command again to go on.")
+            raise Interrupted(number, 0)
+
+
+def _start(run: LocalRun, slot: int, slots: int) -> subprocess.Popen[bytes]:
+    path = run.job.folder / f"{run.job.id}.pkl"
+    path.write_bytes(pickle.dumps(run.task))
+    # As local ranks, parallel runs share out the CPUs and take a GPU each.
+    place = {"LOCAL_RANK": str(slot), "LOCAL_WORLD_SIZE": str(slots)}
+    with run.job.log().open("ab") as output:
+        return subprocess.Popen(
+            [sys.executable, "-u", "-c", _PROGRAM, path],
+            env=os.environ | place,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+
+
+def _note_ending(job: Job, process: subprocess.Popen[bytes]) -> None:
+    if process.returncode < 0 and job.claim_ending(0):
+        name = signal.Signals(-process.returncode).name
+        job.write_ending(0, Ending("failed", f"It was killed by {name}."))

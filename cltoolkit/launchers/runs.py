@@ -1,0 +1,118 @@
+"""The runs that a submission stands for, from a config or a function, and checking them."""
+
+import inspect
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cltoolkit.base import files
+from cltoolkit.base.errors import InputError
+from cltoolkit.experiment.config import load_config
+from cltoolkit.experiment.schema import Config
+from cltoolkit.launchers import sweeps
+from cltoolkit.launchers.profile import Profile, with_variables
+
+Axes = Mapping[str, Iterable[Any]]
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    overrides: list[str]
+    work: Callable[[], Any]  # for each rank
+    config: Config | None = None
+
+    def settings(self) -> dict[str, Any] | None:
+        """Those of the config that decide the result."""
+        if self.config is None:
+            return None
+        from cltoolkit.training import identity
+
+        return identity.of_config(identity.as_json(self.config.model_dump()))
+
+
+def of_config(
+    path: str | os.PathLike[str] | None,
+    overrides: Sequence[str],
+    axes: Axes,
+    profile: Profile | None,
+) -> tuple[Path, list[Run]]:
+    """The output folder, and the runs in it."""
+    points = sweeps.points(axes)
+    if "output" in axes:
+        raise InputError("output cannot be swept. Each run gets a folder of its own inside it.")
+    for key in (text.partition("=")[0].strip() for text in overrides):
+        if key in axes:
+            raise InputError(f"{key} is both set and swept. Remove one of them.")
+    runs = []
+    for name, point in points.items():
+        own = [*overrides, *(f"{key}={sweeps.as_text(value)}" for key, value in point.items())]
+        config = load_config(path, own)
+        output = files.expand(config.output)
+        config = config.model_copy(update={"output": str(output / name)})
+        if axes:
+            config = _with_default(config, "wandb", "group", output.name)
+        if profile is not None:
+            config = _with_default(config, "loader", "cache_dir", profile.cache_dir)
+        work = partial(_train, config, profile.stage_dir if profile else None)
+        runs.append(Run(output / name, own, work, config))
+    return output, runs
+
+
+def _with_default(config: Config, table: str, key: str, value: Any) -> Config:
+    section = getattr(config, table)
+    if getattr(section, key) is not None:
+        return config
+    return config.model_copy(update={table: section.model_copy(update={key: value})})
+
+
+def _train(config: Config, stage_dir: str | None) -> None:
+    from cltoolkit.base.console import say
+    from cltoolkit.experiment import build
+
+    if stage_dir is not None and config.loader.stage_dir is None:  # only a node knows its $TMPDIR
+        config = _with_default(
+            config, "loader", "stage_dir", with_variables("stage_dir", stage_dir)
+        )
+    say(f"Final accuracy: {build.train(config).final_accuracy:.1%}")
+
+
+def of_function(function: Callable[..., Any], output: Path, axes: Axes) -> list[Run]:
+    runs = []
+    for name, point in sweeps.points(axes).items():
+        try:
+            inspect.signature(function).bind(output / name, **point)
+        except TypeError as error:
+            raise InputError(
+                f"The function is called with its run folder, then the sweep's values by name, "
+                f"and that fails: {error}."
+            ) from None
+        overrides = [f"{key}={sweeps.as_text(value)}" for key, value in point.items()]
+        runs.append(Run(output / name, overrides, partial(function, output / name, **point)))
+    return runs
+
+
+def check_and_download(runs: Sequence[Run]) -> list[Config]:
+    """Build each different experiment, as its job will. Returns one config for each set of data."""
+    from cltoolkit.experiment import build
+
+    configs = [run.config for run in runs if run.config is not None]
+    harmless: Any = {"seed": True, "output": True, "wandb": True, "optimizer": {"lr"}}
+    for config in _distinct(configs, exclude=harmless):
+        build.build(config)
+    return _distinct(configs, include={"benchmark": True, "loader": True, "train": {"augment"}})
+
+
+def _distinct(configs: Sequence[Config], **fields: Any) -> list[Config]:
+    return list({json.dumps(c.model_dump(**fields), default=str): c for c in configs}.values())
+
+
+def pack_all(configs: Sequence[Config]) -> None:
+    from cltoolkit.experiment import packing
+
+    for config in configs:
+        packing.pack(config)

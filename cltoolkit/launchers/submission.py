@@ -1,0 +1,271 @@
+"""`submit`: checks the runs, freezes the code, and queues what is neither finished nor queued."""
+
+import json
+import os
+import pickle
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from cltoolkit.base import files, run_files
+from cltoolkit.base.console import log
+from cltoolkit.base.errors import InputError, whole_number
+from cltoolkit.experiment.schema import Config
+from cltoolkit.launchers import local, runs, slurm, status, sweeps
+from cltoolkit.launchers.profile import Profile, load_profile, with_variables
+from cltoolkit.launchers.records import JOBS, PACKED, RECORD, RETURNED, Job, Record
+from cltoolkit.launchers.runs import Axes, Run
+from cltoolkit.launchers.snapshot import Snapshot, take_snapshot
+from cltoolkit.launchers.status import RunStatus
+from cltoolkit.launchers.task import Task
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Submission:
+    """The runs of one call to `submit`, with those that it found finished or queued already."""
+
+    folder: Path
+    runs: list[Path]
+    jobs: list[str] = field(default_factory=list)  # the SLURM jobs that this call queued for them
+    script: str = ""  # from a dry run
+
+    def status(self) -> list[RunStatus]:
+        return status.statuses(self.runs)
+
+    def wait(self) -> list[RunStatus]:
+        """Return once no run is queued or running."""
+        return status.wait_for(self.runs)
+
+    def cancel(self) -> None:
+        status.cancel_jobs(self.runs)
+
+    def results(self) -> list[Any]:
+        """Wait, and return each run's results.json, or what its function returned on rank 0."""
+        for run in self.wait():
+            if run.state != "finished":
+                details = [run.reason, run.log and f"Log: {run.log}"]
+                first = f"{run.folder} did not finish: its state is {run.state}."
+                raise InputError("\n".join([first, *map(str, filter(None, details))]))
+        return [
+            pickle.loads((run / RETURNED).read_bytes())
+            if (run / RETURNED).exists()
+            else run_files.read_json(run / run_files.RESULTS)
+            for run in self.runs
+        ]
+
+
+def submit(
+    what: PathLike | Callable[..., Any] | None = None,
+    *overrides: str,
+    cluster: PathLike | Mapping[str, Any] | None = None,
+    sweep: Axes | None = None,
+    output: PathLike | None = None,
+    max_parallel: int | None = None,
+    dry_run: bool = False,
+) -> Submission:
+    """Queue an experiment, or a sweep, on SLURM. Finished and queued runs are left alone.
+
+    Args:
+        what: A config file, or a function. Each rank calls `function(run_folder, **values)` with
+            the process group ready, and calls it again after a requeue.
+        overrides: For a config, settings such as "optimizer.lr=0.1".
+        cluster: A profile, as a file or a dict. With None the runs train on this machine, and the
+            call returns when they have ended.
+        sweep: The values of each key, such as {"seed": [0, 1]}. Their product is run.
+        output: The folder of the run, or of the sweep. A config has its own, which this replaces.
+        max_parallel: The most runs at one time. By default, the profile's, or 1 on this machine.
+        dry_run: Write and queue nothing, and return the job script in `script`.
+    """
+    profile = None if cluster is None else _profile(cluster, max_parallel)
+    if callable(what):
+        if output is None or overrides:
+            raise InputError("Submit a function with output=FOLDER, and with no overrides.")
+        folder, config_folder = files.expand(output), None
+        planned = runs.of_function(what, folder, sweep or {})
+    else:
+        if output is not None:
+            overrides = (*overrides, f"output={json.dumps(os.fspath(output), ensure_ascii=False)}")
+        folder, planned = runs.of_config(what, overrides, sweep or {}, profile)
+        config_folder = None if what is None else files.expand(what).parent.resolve()
+    _check_folder(folder, bool(sweep), profile)
+    folders = [run.folder for run in planned]
+    if dry_run:
+        return Submission(folder, folders, script=_describe(folder, _left_to_do(planned), profile))
+    if profile is not None and not slurm.is_installed():
+        raise InputError(
+            "SLURM's commands are not on this machine. Submit from a login node, or leave out "
+            "the cluster profile to run here."
+        )
+    slots = whole_number("max_parallel", 1 if max_parallel is None else max_parallel, 1)
+    jobs = _launch(folder, planned, profile, config_folder, slots)
+    return Submission(folder, folders, jobs)
+
+
+def _profile(cluster: PathLike | Mapping[str, Any], max_parallel: int | None) -> Profile:
+    profile = load_profile(cluster)
+    changes: dict[str, Any] = {}
+    if max_parallel is not None:
+        changes["max_parallel"] = whole_number("max_parallel", max_parallel, 1)
+    if profile.cache_dir is not None:
+        changes["cache_dir"] = with_variables("cache_dir", profile.cache_dir)
+    return profile.model_copy(update=changes)
+
+
+def _check_folder(folder: Path, is_sweep: bool, profile: Profile | None) -> None:
+    if profile is not None and re.search(r"[%\\\n]", str(folder)):
+        raise InputError(
+            f"SLURM cannot write logs to {folder}, since the path has a %, a backslash or a line "
+            "break in it. Choose another output."
+        )
+    if is_sweep and any(os.path.exists(folder / name) for name in (RECORD, run_files.RUN)):
+        raise InputError(f"{folder} holds a single run. Give the sweep its own: output=FOLDER.")
+    if not is_sweep and os.path.exists(folder / sweeps.SWEEP):
+        raise InputError(f"{folder} holds a sweep. Repeat its --sweep, or choose another output.")
+
+
+def _left_to_do(planned: Sequence[Run]) -> list[Run]:
+    """The runs that are neither finished nor queued. Refuses a folder that holds another run."""
+    from cltoolkit.training import run_folder
+
+    left = []
+    for run, found in zip(planned, status.statuses([run.folder for run in planned]), strict=True):
+        settings, record = run.settings(), Record.read(run.folder)
+        if settings is not None:
+            run_folder.check(run.folder, settings)
+        if found.is_active and settings and record and record.settings:
+            for key, was in record.settings.items():
+                if settings.get(key, was) != was:
+                    raise InputError(
+                        f"{run.folder} is {found.state} with {key} = {json.dumps(was)}, and now "
+                        f"it is {json.dumps(settings[key])}. Cancel it, or choose another output."
+                    )
+        if not found.is_active and found.state != "finished":
+            left.append(run)
+    return left
+
+
+def _describe(folder: Path, left: Sequence[Run], profile: Profile | None) -> str:
+    listing = "".join(f"# Run: {json.dumps(str(run.folder), ensure_ascii=False)}\n" for run in left)
+    if profile is None or not left:
+        return listing or "# Every run has finished or is queued.\n"
+    from cltoolkit.launchers.batch import Batch
+
+    batch = Batch(profile, _next_submission(folder), _job_name(folder))
+    return f"{batch.script(len(left))}\n{listing}"
+
+
+def _next_submission(folder: Path) -> Path:
+    taken = [int(path.name) for path in (folder / JOBS).glob("*") if path.name.isdecimal()]
+    return folder / JOBS / f"{max(taken, default=0) + 1:03d}"
+
+
+def _job_name(folder: Path) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9_.-]+', '_', folder.name)[:40]}-{sweeps.digest(str(folder))}"
+
+
+def _launch(
+    folder: Path,
+    planned: Sequence[Run],
+    profile: Profile | None,
+    config_folder: Path | None,
+    slots: int,
+) -> list[str]:
+    left = _left_to_do(planned)
+    data = runs.check_and_download(left)  # before anything is written
+    if profile is not None and data:
+        from cltoolkit.experiment import packing
+
+        data = [config for config in data if packing.needs_packing(config)]
+    with ExitStack() as while_running:
+        with ExitStack() as while_queueing:
+            if left:
+                _lock(folder, while_queueing)
+                left = _left_to_do(left)  # another submission may have come first
+            if not left:
+                log.info(f"Nothing to queue: every run in {folder} has finished or is queued.")
+                return []
+            home = _next_submission(folder)
+            home.mkdir()
+            snapshot = take_snapshot(home, config_folder)
+            tasks = [_task(run, home, snapshot, profile) for run in left]
+            for run in left:
+                run.folder.mkdir(exist_ok=True)
+            if left[0].folder != folder:
+                sweeps.add_runs(folder, {run.folder.name: run.overrides for run in planned})
+            if profile is not None:
+                return _queue(folder, left, tasks, profile, data)
+            while_running.enter_context(files.locked(home / ".lock"))  # `status` looks for this
+            ids = [f"local_{number}" for number in range(len(left))]
+            _record(left, ids, home, None, None)
+        here = zip(left, ids, tasks, strict=True)
+        local.run_all([local.LocalRun(r.folder.name, Job(home, i), t) for r, i, t in here], slots)
+    return []
+
+
+def _lock(folder: Path, stack: ExitStack) -> None:
+    try:
+        stack.enter_context(files.locked(folder / JOBS / ".lock"))
+    except OSError as error:
+        raise InputError(
+            f"{folder} cannot be written: {error.strerror}. Choose another output."
+        ) from None
+
+
+def _task(run: Run, home: Path, snapshot: Snapshot, profile: Profile | None) -> Task:
+    try:
+        work = cloudpickle.dumps(run.work)
+    except (pickle.PicklingError, TypeError) as error:
+        raise InputError(
+            f"The function cannot be sent to a job: {error}. Make such objects inside it."
+        ) from None
+    if run.config is None:
+        return Task(work, run.folder / RETURNED, "auto", home, snapshot, profile)
+    return Task(work, None, run.config.train.device, home, snapshot, profile)
+
+
+def _queue(
+    folder: Path,
+    left: Sequence[Run],
+    tasks: Sequence[Task],
+    profile: Profile,
+    unpacked: Sequence[Config],
+) -> list[str]:
+    from cltoolkit.launchers.batch import Batch
+
+    name, home, pack_job = _job_name(folder), tasks[0].folder, None
+    if unpacked:
+        packer, work = profile.for_packing(), pickle.dumps(partial(runs.pack_all, unpacked))
+        task = Task(work, home / PACKED, "cpu", home, tasks[0].snapshot, packer)
+        try:
+            [pack_job] = Batch(packer, home, f"{name}-pack").queue([task])
+        except InputError as error:
+            raise InputError(
+                f"{error}\nThat job packs the data, with no GPU. Its settings go under [pack]."
+            ) from None
+    try:
+        ids = Batch(profile, home, name, after=pack_job).queue(tasks)
+    except InputError:
+        slurm.cancel([pack_job] if pack_job else [])
+        raise
+    _record(left, ids, home, name, pack_job)
+    if pack_job:
+        log.info(f"Job {pack_job} packs the data first, with no GPU.")
+    count = f"{len(ids)} run{'s' * (len(ids) > 1)}"
+    log.info(f"Queued {count} as job {ids[0].partition('_')[0]}. The logs are in {home}")
+    return ids
+
+
+def _record(
+    left: Sequence[Run], ids: Sequence[str], home: Path, name: str | None, pack_job: str | None
+) -> None:
+    for run, job in zip(left, ids, strict=True):
+        submission = os.path.relpath(home, run.folder)
+        Record(job, name, submission, pack_job, run.settings()).write(run.folder)
