@@ -1,0 +1,1 @@
+"""cltoolkit beside its peers. Run setup.sh, then `.venv-peers/bin/python -m benchmarks.peers`."""

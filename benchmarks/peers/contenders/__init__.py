@@ -1,0 +1,85 @@
+"""One module for each contender. A loader's module has:
+
+- `options(workload)`: the values to try for each setting, the likeliest first;
+- `batches(workload, **settings)`: an endless generator of (images, sample numbers);
+- `prepare(workload)`, if it writes files once beforehand.
+
+A trainer's module has `TRAIN_OPTIONS` and `train(data, experiences, **settings)`.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    label: str
+    module: str
+    note: str  # how its work differs from the others'
+    arguments: dict[str, Any] = field(default_factory=dict)
+    only: str | None = None  # the one workload that it runs
+
+
+_ALL = [
+    Contender(
+        "packed",
+        "cltoolkit, packed",
+        f"{__name__}.ours",
+        "Default settings, and the raw store on L-raw. It packs the files once beforehand, and "
+        "keeps M's small images decoded. Its resize is antialiased, and batches own their memory.",
+        {"backend": "packed"},
+    ),
+    Contender(
+        "packed-1024",
+        "cltoolkit, packed, one rank of 1,024",
+        f"{__name__}.ours",
+        "One rank's share of a global batch of 131,072.",
+        {"backend": "packed", "world": 1024},
+        only="S",
+    ),
+    Contender(
+        "ours-ffcv",
+        "cltoolkit, ffcv backend",
+        f"{__name__}.ours",
+        "As packed, from .beton files through FFCV's pipeline and JPEG decoder.",
+        {"backend": "ffcv"},
+    ),
+    Contender(
+        "ffcv",
+        "FFCV",
+        f"{__name__}.ffcv",
+        "It writes a .beton file once beforehand, and keeps M's small images decoded. It does less "
+        "by design: fast, inexact JPEG decoding; OpenCV's area resize; output in channels-last "
+        "strides, in buffers that later batches overwrite.",
+    ),
+    Contender(
+        "spdl",
+        "SPDL",
+        f"{__name__}.spdl",
+        "Its threads run simplejpeg, OpenCV and NumPy. It does less by design: OpenCV's area "
+        "resize, and buffers that later batches overwrite.",
+    ),
+    Contender(
+        "dataloader",
+        "DataLoader, torchvision v2",
+        f"{__name__}.dataloader",
+        "One DataLoader with a batch sampler for both groups.",
+    ),
+    Contender(
+        "avalanche",
+        "Avalanche",
+        f"{__name__}.avalanche",
+        "ReplayDataLoader, over the same dataset and transforms as the DataLoader's.",
+    ),
+    Contender(
+        "limit",
+        "Limit",
+        f"{__name__}.limit",
+        "No loader: all cores copy a ready batch or, on L, only decode whole JPEGs from memory. "
+        "A loader that decodes just the cropped region can pass the second.",
+    ),
+]
+LOADERS = {contender.name: contender for contender in _ALL}
+PEERS = ("ffcv", "spdl", "dataloader", "avalanche")
+TRAINERS = {"packed": "cltoolkit", "avalanche": "Avalanche", "bare": "Bare PyTorch loop"}
