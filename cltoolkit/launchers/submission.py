@@ -136,7 +136,7 @@ def _left_to_do(planned: Sequence[Run]) -> list[Run]:
     from cltoolkit.training import run_folder
 
     left = []
-    for run, found in zip(planned, status.statuses([run.folder for run in planned]), strict=True):
+    for run, found in zip(planned, status.fates([run.folder for run in planned]), strict=True):
         settings, record = run.settings(), Record.read(run.folder)
         if settings is not None:
             run_folder.check(run.folder, settings)

@@ -9,6 +9,7 @@ import os
 import pickle
 import signal
 import socket
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -29,6 +30,7 @@ from cltoolkit.launchers.snapshot import Snapshot
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _TIME_LIMIT = signal.SIGUSR2  # the one that submitit asks for
 _REQUEUE_PATIENCE = 60  # seconds
+_LAST_SECONDS = 10  # of a job, which are kept for the requeue
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class _Attempt:
         self._handle_signals(self._stop_at_once)
         try:
             self._check_start()
+            if self.profile is not None and self.rank == 0:
+                self._guard_time_limit(self.profile.warning_seconds)
             self._work()
         except Interrupted as stop:
             self._handle_signals(signal.SIG_IGN)
@@ -89,6 +93,20 @@ class _Attempt:
         self.job.marker(self.restart, "started").touch()
         if self.profile is not None and self.restart > self.profile.max_restarts:
             raise InputError(self._no_restarts_left("SLURM stopped it"))
+
+    def _guard_time_limit(self, warning: float) -> None:
+        """Requeue just before the limit even if the ranks are too busy to save, or it is lost."""
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer)  # written to even while a long call holds up the handlers
+
+        def guard() -> None:
+            while _TIME_LIMIT not in os.read(reader, 64):
+                pass
+            time.sleep(max(warning - _LAST_SECONDS, warning / 2))
+            self._stop("It reached its time limit before it could save")
+
+        threading.Thread(target=guard, name="time-limit", daemon=True).start()
 
     def _work(self) -> None:
         self.task.snapshot.activate()
