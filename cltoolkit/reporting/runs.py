@@ -1,0 +1,168 @@
+"""Finds the runs below a folder, and reads each one's state, settings and figures."""
+
+import hashlib
+import json
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cltoolkit.base import run_files
+from cltoolkit.base.errors import InputError
+from cltoolkit.base.run_files import CONFIG, FAILURE, RESULTS, RUN
+
+SWEEP = "sweep.json"
+RATE, WAIT = "throughput/images_per_second", "throughput/data_wait_share"
+_NEEDED_RESULTS = ("final_accuracy", "accuracy_matrix", "evaluated_after", "seen")
+
+
+@dataclass
+class Run:
+    name: str
+    state: str  # "finished", "unfinished", "failed", "missing" or "unreadable"
+    reason: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key; empty if not known
+    overrides: list[str] = field(default_factory=list)  # from sweep.json
+    results: dict[str, Any] = field(default_factory=dict)  # with images_per_second, data_wait_share
+    speed: list[tuple[int, float, float]] = field(default_factory=list)  # step, RATE, WAIT
+
+    @property
+    def seed(self) -> Any:
+        return self.settings.get("seed")
+
+
+def read_runs(root: Path) -> list[Run]:
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder. Give a run folder, or a folder of runs.")
+    found = _find(root, set())
+    if not found:
+        raise InputError(
+            f"{root} holds no runs: there is no {RUN} in it or below it. Give the folder that "
+            "`output` named."
+        )
+    runs = []
+    for folder, overrides in found.items():
+        name = root.resolve().name if folder == root else os.path.relpath(folder, root)
+        try:
+            run = _read(folder, name)
+        except (InputError, OSError) as error:
+            run = Run(name, "unreadable", str(error))
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            run = Run(name, "unreadable", f"its files are not as cltoolkit wrote them ({error!r})")
+        run.overrides = overrides
+        runs.append(run)
+    started = [run for run in runs if run.settings and run.overrides]
+    for run in runs:
+        if run.overrides and not run.settings:
+            run.settings = _intended_settings(run, started)
+    return runs
+
+
+def _find(folder: Path, visited: set[Path]) -> dict[Path, list[str]]:
+    """Each run's folder, with the overrides that it was submitted with. Links are followed."""
+    if folder.resolve() in visited:
+        return {}
+    visited.add(folder.resolve())
+    found: dict[Path, list[str]] = {}
+    try:
+        if any((folder / name).is_file() for name in (RUN, FAILURE)):
+            found[folder] = []
+        else:
+            for child in sorted(folder.iterdir()):
+                if child.is_dir() and not child.name.startswith("."):
+                    found |= _find(child, visited)
+        listed = (run_files.read_json(folder / SWEEP) or {"runs": []})["runs"]
+        return found | {folder / run["folder"]: list(run["overrides"]) for run in listed}
+    except OSError as error:
+        raise InputError(f"{folder} cannot be read: {error.strerror}.") from None
+    except (KeyError, TypeError, AttributeError):
+        raise InputError(f"{folder / SWEEP} is not a list of runs. Remove it.") from None
+
+
+def _read(folder: Path, name: str) -> Run:
+    record, results = run_files.read_json(folder / RUN), run_files.read_json(folder / RESULTS)
+    run = Run(name, "missing", "it has not started")
+    if record is not None:
+        rows = list(run_files.read_metrics(folder))
+        run.settings = _settings(folder, record["settings"], rows)
+        run.state = "unfinished"
+        run.reason = f"it is at step {rows[-1]['step'] if rows else 0}"
+        if results is not None:
+            if absent := [key for key in _NEEDED_RESULTS if key not in results]:
+                raise InputError(f"{folder / RESULTS} has no {absent[0]}.")
+            # Attempts repeat the steps since their checkpoint. The last one made the result.
+            by_step = {row["step"]: row for row in rows if RATE in row}
+            rows = [by_step[step] for step in sorted(by_step)]
+            run.state, run.reason, run.results = "finished", "", results | _overall_speed(rows)
+            run.speed = [(row["step"], row[RATE], row[WAIT]) for row in rows]
+            return run
+    if (folder / FAILURE).exists():
+        text = (folder / FAILURE).read_text(encoding="utf-8", errors="replace")
+        run.state, run.reason = "failed", text.strip().partition("\n")[0]
+    return run
+
+
+def _overall_speed(rows: list[dict[str, Any]]) -> dict[str, float]:
+    """Means weighted by time, so that a short interval counts for little."""
+    seconds = images = waited = step = 0.0
+    for row in rows:
+        interval, step = (row["step"] - step) * row["throughput/step_seconds"], row["step"]
+        seconds += interval
+        images += interval * row[RATE]
+        waited += interval * row[WAIT]
+    if not seconds:
+        return {}
+    return {"images_per_second": images / seconds, "data_wait_share": waited / seconds}
+
+
+def _settings(folder: Path, recorded: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, Any]:
+    settings = _flat(tomllib.loads((folder / CONFIG).read_text(encoding="utf-8")))
+    if "benchmark.scenario" in settings and "strategy.name" in settings:
+        return settings  # a config built the run, so it says all
+    built = {
+        key.removeprefix("built."): value
+        for key, value in recorded.items()
+        if key.startswith("built.") and value is not None
+    }
+    found = {"benchmark.experiences": rows[0].get("experiences")} if rows else {}
+    parts: dict[str, dict[str, Any]] = {"model": {}, "transform": {}}
+    for key, value in built.items():
+        if key.startswith(("model", "layers")):
+            parts["model"][key] = value
+        elif key.startswith(("transform", "eval_transform")):
+            parts["transform"][key] = value
+        else:
+            found[f"{key}.name" if key in ("strategy", "optimizer") else key] = value
+    # Layers and transforms have too many settings for a column each.
+    kinds = {"model": built.get("model", [])[:1], "transform": built.get("transform", [])}
+    for key, part in parts.items():
+        digest = hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()[:6]
+        found[f"{key}.signature"] = " ".join([*kinds[key], f"#{digest}"])
+    return {key: value for key, value in found.items() if value is not None} | settings
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= (
+            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat
+
+
+def _intended_settings(run: Run, started: list[Run]) -> dict[str, Any]:
+    """For a run that has written none: those of the most similar run, with its own overrides."""
+    nearest = max(started, key=lambda r: len(set(r.overrides) & set(run.overrides)), default=None)
+    settings = dict(nearest.settings) if nearest else {}
+    for override in run.overrides:
+        key, _, text = (part.strip() for part in override.partition("="))
+        if alike := next((other for other in started if override in other.overrides), None):
+            settings[key] = alike.settings.get(key)
+            continue
+        try:
+            settings[key] = json.loads(text)
+        except ValueError:
+            settings[key] = None if text.lower() == "none" else text
+    return {key: value for key, value in settings.items() if value is not None}
