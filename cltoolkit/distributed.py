@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import time
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable
 from datetime import timedelta
@@ -36,6 +37,11 @@ def rank() -> int:
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def has_peers() -> bool:
+    """Whether collectives and DDP are needed."""
+    return world_size() > 1
 
 
 def local_rank() -> int:
@@ -68,12 +74,32 @@ def start(kind: str = "auto") -> torch.device:
     if dist.is_initialized() or "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         return device
     store, own_rank, size = next(dist.rendezvous("env://", timeout=timedelta(minutes=30)))
-    # torchrun keeps its store across restarts, with the dead workers' addresses in it.
-    store = dist.PrefixStore(f"cltoolkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = _unused_part(store, own_rank, size)
     backend = _backend(device, store, own_rank, size)
     dist.init_process_group(backend, store=store, rank=own_rank, world_size=size, timeout=TIMEOUT)
     atexit.register(_leave_at_exit)
     return device
+
+
+def _unused_part(store: dist.Store, own_rank: int, size: int) -> dist.Store:
+    """A part of `store` that is this attempt's alone. Rank 0 names it, and tells the others.
+
+    torchrun keeps its store across restarts, with the dead workers' addresses in it, and each node
+    counts restarts for itself.
+    """
+    own = uuid.uuid4().hex
+    if own_rank > 0:
+        store.set(f"cltoolkit/asks/{own_rank}", own)
+        part = dist.PrefixStore(store.get(f"cltoolkit/answer/{own}").decode(), store)
+        part.set(f"joined/{own_rank}", "")
+        return part
+    part, waiting = dist.PrefixStore(own, store), list(range(1, size))
+    while waiting := [other for other in waiting if not part.check([f"joined/{other}"])]:
+        # A dead worker's question may still stand there, so answer until each has joined.
+        for asker in store.multi_get([f"cltoolkit/asks/{other}" for other in waiting]):
+            store.set(f"cltoolkit/answer/{asker.decode()}", own)
+        time.sleep(0.02)
+    return part
 
 
 def _backend(device: torch.device, store: dist.Store, own_rank: int, size: int) -> str:
@@ -107,14 +133,14 @@ def _host_group() -> Any:
 
 def total(tensor: torch.Tensor) -> torch.Tensor:
     """Sum `tensor` over ranks, in place."""
-    if world_size() > 1:
+    if has_peers():
         dist.all_reduce(tensor, group=None if tensor.is_cuda else _host_group())
     return tensor
 
 
 def copy_from_first(tensors: Iterable[torch.Tensor]) -> None:
     """Overwrite `tensors` with rank 0's."""
-    for tensor in tensors if world_size() > 1 else ():
+    for tensor in tensors if has_peers() else ():
         shared = tensor.detach().contiguous()
         dist.broadcast(shared, 0, group=None if tensor.is_cuda else _host_group())
         tensor.detach().copy_(shared)
@@ -122,7 +148,7 @@ def copy_from_first(tensors: Iterable[torch.Tensor]) -> None:
 
 def start_maximum(values: list[int]) -> Callable[[], list[int]]:
     """Begin taking the maximum over ranks of each value. Call the result to wait for them."""
-    if world_size() == 1:
+    if not has_peers():
         return lambda: values
     tensor = torch.tensor(values)
     work = dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_host_group(), async_op=True)
@@ -137,7 +163,7 @@ def start_maximum(values: list[int]) -> Callable[[], list[int]]:
 def gather(value: Value) -> list[Value]:
     """Every rank's `value`, on every rank."""
     values = [value] * world_size()
-    if world_size() > 1:
+    if has_peers():
         dist.all_gather_object(values, value, group=_host_group())
     return values
 
@@ -145,14 +171,14 @@ def gather(value: Value) -> list[Value]:
 def gather_on_first(value: Value) -> list[Value]:
     """Every rank's `value` on rank 0, and an empty list elsewhere."""
     values = [value] * world_size() if rank() == 0 else []
-    if world_size() > 1:
+    if has_peers():
         dist.gather_object(value, values or None, dst=0, group=_host_group())
     return values
 
 
 def on_first(work: Callable[[], Value]) -> Value:
     """Run `work` on rank 0. All ranks get its result, or raise its InputError."""
-    if world_size() == 1:
+    if not has_peers():
         return work()
     outcome: list[Any] = [None, None]
     if rank() == 0:
@@ -171,7 +197,7 @@ def once(name: str, work: Callable[[], Value]) -> Value:
 
     This is no collective: a rank may call it alone, and those that wait have no time limit.
     """
-    if world_size() == 1:
+    if not has_peers():
         return work()
     _turns[name] += 1
     key = f"once/{name}/{_turns[name]}"

@@ -8,7 +8,7 @@ from typing import NoReturn
 import typer
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.cli import node, train
+from cltoolkit.cli import cluster, node, report, train
 
 app = typer.Typer(
     help="Continual learning on multi-GPU clusters.",
@@ -17,7 +17,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train.train, node.pack, node.bench, node.doctor):
+for command in (
+    *(train.train, cluster.submit, cluster.status, cluster.cancel, report.report),
+    *(node.pack, node.bench, node.doctor),
+):
     app.command()(command)
 
 

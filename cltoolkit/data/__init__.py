@@ -5,5 +5,14 @@ from cltoolkit.data.beton import from_beton
 from cltoolkit.data.file_lists import file_list
 from cltoolkit.data.folders import image_folder
 from cltoolkit.data.images import Images
+from cltoolkit.data.published import fashion_mnist_sample
 
-__all__ = ["Images", "concat", "file_list", "from_arrays", "from_beton", "image_folder"]
+__all__ = [
+    "Images",
+    "concat",
+    "fashion_mnist_sample",
+    "file_list",
+    "from_arrays",
+    "from_beton",
+    "image_folder",
+]

@@ -34,8 +34,8 @@ def load_config(
     def origin(key: str) -> str:
         if key in overridden or any(key.startswith(f"{other}.") for other in overridden):
             return " on the command line"
-        is_table = key in Config.model_fields and any(o.startswith(f"{key}.") for o in overridden)
-        return "" if path is None or is_table else f" in {Path(path).name}"
+        in_both = any(other.startswith(f"{key}.") for other in overridden)  # a table
+        return "" if path is None or in_both else f" in {Path(path).name}"
 
     _apply_named_benchmark(values)
     return parse(Config, values, origin)

@@ -6,9 +6,11 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -34,8 +36,9 @@ def on_ranks(count: int, function: Callable[[], Value], timeout: float = 240) ->
         processes = [context.Process(target=_main, args=(n, *shared)) for n in range(count)]
         results: dict[int, Value] = {}
         try:
-            for process in processes:
-                process.start()
+            with _main_module_hidden():
+                for process in processes:
+                    process.start()
             deadline = time.monotonic() + timeout
             while running := {p.sentinel: n for n, p in enumerate(processes) if n not in results}:
                 ended: Any = wait(list(running), deadline - time.monotonic())
@@ -49,6 +52,16 @@ def on_ranks(count: int, function: Callable[[], Value], timeout: float = 240) ->
                     process.kill()
                     process.join()
     return [results[rank] for rank in range(count)]
+
+
+@contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """Keep new processes from running the user's script again. They get `function` by value."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _result(rank: int, process: Any, folder: Path) -> Any:

@@ -42,7 +42,7 @@ class Learner:
         options: TrainOptions,
         device: torch.device,
     ) -> None:
-        if options.sync_batchnorm and distributed.world_size() > 1:
+        if options.sync_batchnorm and distributed.has_peers():
             if device.type != "cuda":
                 raise InputError("train.sync_batchnorm needs GPUs. Set it to false on CPUs.")
             model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
@@ -105,7 +105,7 @@ class Learner:
 
     def _wrap(self, step: Step) -> None:
         self._wrapped = self.model
-        if distributed.world_size() > 1:
+        if distributed.has_peers():
             with warnings.catch_warnings(action="ignore", category=FutureWarning):
                 self._wrapped = self._ddp = DistributedDataParallel(
                     self.model,
@@ -184,7 +184,7 @@ class Learner:
             for n, b in self.model.named_buffers()
             if n.endswith(("running_mean", "running_var"))
         }
-        if not buffers or distributed.world_size() == 1:
+        if not buffers or not distributed.has_peers():
             return {}
         flat = distributed.total(
             torch.cat([buffer.flatten() for buffer in buffers.values()]).double()

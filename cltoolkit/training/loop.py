@@ -145,6 +145,7 @@ class Loop:
         position = self.position
         position.experience, position.phase = experience.index, "train"
         position.experience_step, position.data = 0, data
+        self._check_that_it_saves(experience)
 
     def _train(self, experience: Experience) -> None:
         if not self.is_warm:
@@ -162,8 +163,12 @@ class Loop:
             if self.buffer is not None:
                 self.buffer.end()
         self.position.phase = "evaluate"
+        self._check_that_it_saves(experience)
+
+    def _check_that_it_saves(self, experience: Experience) -> None:
+        """Fail now, not when a signal comes."""
         if self.journal.path is not None and experience.index == 0:
-            strategy_state.capture(self.strategy)  # fail now, not when a signal comes
+            strategy_state.capture(self.strategy)
 
     def _epochs(self, feed: Feed) -> None:
         position, steps = self.position, feed.steps * self.options.epochs

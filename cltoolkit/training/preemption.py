@@ -64,7 +64,7 @@ class Flags:
         self._pending: Callable[[], list[int]] | None = None
 
     def agree(self, values: list[int]) -> list[int]:
-        if distributed.world_size() == 1:
+        if not distributed.has_peers():
             return values
         agreed = self.settle() or [0] * len(values)
         self._pending = distributed.start_maximum(values)

@@ -1,0 +1,53 @@
+# Each target makes .venv first, if it has to. None needs root, a compiler or a GPU.
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 4
+FFCV_PACKAGES := g++ pkg-config libopencv-dev libturbojpeg0-dev libgl1
+
+.PHONY: run test lint coverage stress bench gpu clean tools
+
+run: .venv/installed  ## Train the default experiment.
+	$(BIN)/cltoolkit train
+
+test: lint  ## Lint, then run the tests. One that lacks a system package skips, and names it.
+	$(PYTEST)
+
+lint: tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+coverage: tools  ## The tests, with the coverage of the package in all of their processes.
+	$(PYTEST) --cov --cov-report term-missing:skip-covered --cov-fail-under 90
+
+stress: tools  ## The long forms of the kill and preemption tests.
+	$(BIN)/python scripts/kill_stress.py
+	$(BIN)/pytest -m long
+
+bench: tools  ## All CPU benchmarks. Run nothing else meanwhile.
+	benchmarks/peers/setup.sh
+	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.scale
+
+gpu: tools  ## All GPU tests and benchmarks, on however many GPUs there are.
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.gpu
+
+clean:  ## Delete compiled code. numba does not notice an edit to a kernel that another inlines.
+	find cltoolkit -name __pycache__ -prune -exec rm -r {} +
+
+tools: .venv/installed-dev
+	@if $(BIN)/python -c 'import importlib.util as u; exit(not u.find_spec("ffcv"))'; then :; \
+	elif command -v g++ >/dev/null && pkg-config opencv4 libturbojpeg 2>/dev/null; then \
+		$(BIN)/pip install --quiet --editable '.[ffcv]'; \
+	else echo "FFCV's tests will skip. To run them: apt-get install $(FFCV_PACKAGES)"; fi
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

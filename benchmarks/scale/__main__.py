@@ -1,0 +1,25 @@
+"""How our own costs grow. Run: python -m benchmarks.scale [PART ...]"""
+
+import argparse
+import logging
+
+from benchmarks.scale import overhead, ranks, streams
+from cltoolkit.base.console import log
+
+PARTS = {
+    "ranks": ranks.loader_cost,
+    "collectives": ranks.collectives,
+    "steps": streams.step_time,
+    "memory": streams.peak_memory,
+    "overhead": overhead.share,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--fashion-mnist", default="/usr/share/datasets/fashion-mnist")
+    arguments = parser.parse_args()
+    log.setLevel(logging.WARNING)
+    for name in arguments.parts or PARTS:
+        print(f"\n## {PARTS[name].__doc__}\n", flush=True)
+        PARTS[name](arguments.fashion_mnist)

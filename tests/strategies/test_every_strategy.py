@@ -1,0 +1,127 @@
+import functools
+import itertools
+
+import pytest
+import torch
+
+import cltoolkit as cl
+from cltoolkit import strategies as s
+from cltoolkit.experiment.named import STRATEGIES
+from cltoolkit.launchers.processes import on_ranks
+from tests import toys
+
+MAKERS = {
+    "naive": s.Naive,
+    "joint": s.Joint,
+    "cumulative": s.Cumulative,
+    "replay": lambda: s.Replay(14),
+    "replay at every step": lambda: s.Replay(14, 5, "reservoir", "step"),
+    "der": lambda: s.DER(14, 2),
+    "der after each experience": lambda: s.DER(14, buffer_update="experience"),
+    "derpp": lambda: s.DERpp(14),
+    "er-ace": lambda: s.ERACE(14),
+    "gdumb": lambda: s.GDumb(24),
+    "icarl": lambda: s.ICaRL(14),
+    "agem": lambda: s.AGEM(14),
+    "ewc": lambda: s.EWC(10, fisher_samples=20),
+    "online-ewc": lambda: s.OnlineEWC(10, fisher_samples=20, decay=0.5),
+    "si": s.SI,
+    "lwf": s.LwF,
+    "ncm": s.NCM,
+    "derpp + si + lwf": lambda: s.DERpp(14) + s.SI() + s.LwF(),
+}
+each_strategy = pytest.mark.parametrize("name", MAKERS)
+
+
+@functools.cache
+def naive():
+    return cl.testing.check_strategy(s.Naive, ranks=3)
+
+
+def test_the_list_has_every_strategy():
+    assert set(STRATEGIES) <= set(MAKERS)
+
+
+@each_strategy
+def test_a_strategy_matches_on_three_ranks_and_after_a_kill_and_is_not_naive(name):
+    outcome = naive() if name == "naive" else cl.testing.check_strategy(MAKERS[name], ranks=3)
+    weights = [{"w": found["head.weight"]} for found in (outcome, naive())]
+    assert (toys.distance(*weights) > 0.005) == (name != "naive")
+
+
+@each_strategy
+def test_accumulation_changes_nothing(name):
+    whole, cut = (toys.weights(toys.trainer(MAKERS[name](), accumulate=n)) for n in (1, 3))
+    assert toys.distance(cut, whole) < 1e-5
+
+
+@each_strategy
+def test_a_strategy_works_with_a_growing_head_and_bf16_and_channels_last(name):
+    torch.manual_seed(0)
+    model = cl.models.cnn(toys.SHAPE, hidden=[4])
+    trainer = toys.trainer(MAKERS[name](), model, precision="bf16", channels_last=True)
+    kinds = set()
+    model.head.register_forward_hook(lambda head, x, logits: kinds.add(logits.dtype))
+    trainer.fit(toys.benchmark())
+    assert model.head.bias.shape == (6,)
+    assert kinds == {torch.bfloat16}
+    assert model.backbone[0].weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_every_strategy_runs_on_two_ranks_with_batchnorm_and_task_heads():
+    """A-GEM and LwF make two forward passes before one backward pass."""
+
+    def train_all():
+        found = {}
+        for name, make in MAKERS.items():
+            tasks = cl.benchmarks.task_incremental(toys.images(), toys.images(5, seed=1), 3)
+            model = cl.models.cnn(toys.SHAPE, 2, tasks=1, hidden=[4])
+            found[name] = toys.weights(toys.trainer(make(), model), tasks)
+        return found
+
+    first, second = on_ranks(2, train_all)
+    for name in MAKERS:
+        assert first[name]["head.bias"].shape == (3, 2)
+        assert toys.distance(first[name], second[name]) == 0, name
+
+
+def test_replayed_samples_get_fresh_augmentation():
+    versions = {}
+
+    def note(step):
+        if step.context.experience.index == 1:
+            for slot, x in zip(step.replayed.index.tolist(), step.replayed.x, strict=True):
+                versions.setdefault(slot, set()).add(x.numpy().tobytes())
+
+    toys.weights(toys.trainer(s.Replay(4) + toys.Watch(note)))
+    assert len(versions) == 4
+    assert all(len(seen) > 2 for seen in versions.values())
+
+
+class LocalMean(s.Strategy):
+    def loss(self, step):
+        return step.cross_entropy() + step.logits.mean(0).square().sum()
+
+
+def test_the_check_finds_a_loss_that_depends_on_the_ranks():
+    with pytest.raises(AssertionError, match="differs on 1 and 2 ranks"):
+        cl.testing.check_strategy(LocalMean)
+
+
+def test_the_check_finds_state_that_a_resume_loses():
+    def make():
+        counter = itertools.count(1)
+
+        class Forgetful(s.Strategy):
+            def loss(self, step):
+                return step.cross_entropy() / next(counter)
+
+        return Forgetful()
+
+    with pytest.raises(AssertionError, match="after a resume"):
+        cl.testing.check_strategy(make)
+
+
+def test_a_method_with_its_own_loss_cannot_be_added_as_a_penalty():
+    with pytest.raises(cl.InputError, match="Put it first"):
+        s.EWC() + s.Replay()

@@ -1,0 +1,116 @@
+"""public_api.txt is the promise to users. Lines may be added to it, and never changed."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+from typing import get_args
+
+import typer
+from pydantic import BaseModel
+
+import cltoolkit as cl
+from cltoolkit.cli import app
+from cltoolkit.experiment import named, schema
+
+ROOT = Path(__file__).parents[1]
+PINNED = Path(__file__).with_name("public_api.txt")
+MEMBERS = {
+    "DistributedGroupSampler": "set_epoch state_dict load_state_dict",
+    "Loader": "set_epoch state_dict load_state_dict close",
+    "Trainer": "fit",
+    "data.Images": "targets tasks ids classes subset relabel by_class by_task",
+    "benchmarks.Benchmark": "take map with_validation data_incremental online",
+    "benchmarks.Experience": "classes",
+    "strategies.Buffer": "images fresh offer select store store_admitted",
+    "strategies.Context": "parameters logits features masked frozen_model gradient gather sum "
+    "padded restart new_labels",
+    "strategies.Rows": "logits features mean cross_entropy",
+    "strategies.Step": "new replayed group",
+    "strategies.Strategy": "begin_experience groups loss extra_loss adjust_gradients after_step "
+    "end_experience predict",
+}
+FIELDS = {"Batch", "Results", "benchmarks.Experience"}
+# Users are handed these, and do not make them.
+NOT_CONSTRUCTED = {"Loader", "Interrupted", "InputError", "data.Images", "benchmarks.Benchmark"}
+NOT_CONSTRUCTED |= {"benchmarks.Stream", "strategies.Context", "strategies.Rows", "strategies.Step"}
+
+
+def names():
+    for name in cl.__all__:
+        value = getattr(cl, name)
+        if inspect.ismodule(value):
+            yield from ((f"{name}.{inner}", getattr(value, inner)) for inner in value.__all__)
+        else:
+            yield name, value
+
+
+def arguments(name, function):
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
+        position = f" at {place}" if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
+        if parameter.name != "self":
+            yield f"{name}({parameter.name}{position}{re.sub(' at 0x[0-9a-f]+', '', default)})"
+
+
+def python_surface():
+    for name, value in names():
+        yield name
+        if name in FIELDS:
+            yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
+        elif name not in NOT_CONSTRUCTED:
+            is_strategy = inspect.isclass(value) and issubclass(value, cl.strategies.Strategy)
+            yield from arguments(name, value.__init__ if is_strategy else value)
+        for member in MEMBERS.get(name, "").split():
+            yield f"{name}.{member}"
+            if inspect.isfunction(getattr(value, member)):
+                yield from arguments(f"{name}.{member}", getattr(value, member))
+
+
+def keys(section, prefix=""):
+    for name, field in section.model_fields.items():
+        kinds = field.annotation, *get_args(field.annotation)
+        tables = [kind for kind in kinds if inspect.isclass(kind) and issubclass(kind, BaseModel)]
+        if tables:
+            yield from keys(tables[0], f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", field.get_default(call_default_factory=True)
+
+
+def flags():
+    for name, command in typer.main.get_command(app).commands.items():
+        yield name, ""
+        yield from ((name, o) for p in command.params for o in p.opts if o.startswith("-"))
+
+
+def surface():
+    from cltoolkit.launchers.profile import Profile
+
+    choices = (*named.BENCHMARKS, *named.DATASETS, *named.STRATEGIES, *named.MODELS)
+    return [
+        *(f"python {line}" for line in python_surface()),
+        *(f"config {key} = {default!r}" for key, default in keys(schema.Config)),
+        *(f"profile {key}" for key, _ in keys(Profile)),
+        *(f"choice {name}" for name in (*choices, *schema.SCENARIOS, *schema.AUGMENTATIONS)),
+        *(f"command {name} {flag}".strip() for name, flag in flags()),
+    ]
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert set(surface()) == set(PINNED.read_text().splitlines())
+
+
+def test_the_docs_name_all_of_it():
+    def absent(words, *pages):
+        text = "".join((ROOT / "docs" / page).read_text() for page in pages)
+        return [word for word in words if not re.search(rf"(?<![\w-]){re.escape(word)}\b", text)]
+
+    assert absent((name.split(".")[-1] for name, _ in names()), "api.md") == []
+    assert absent(" ".join(MEMBERS.values()).split(), "api.md", "strategies.md") == []
+    assert absent((key.split(".")[-1] for key, _ in keys(schema.Config)), "config.md") == []
+    pages = "config.md", "clusters.md", "logging.md"
+    assert absent((flag or name for name, flag in flags()), *pages) == []
+
+
+def test_the_package_ships_its_types():
+    assert Path(cl.__file__).with_name("py.typed").exists()
