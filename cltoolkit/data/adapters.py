@@ -25,7 +25,12 @@ def from_arrays(x: Any, y: Any, classes: Iterable[str] | None = None) -> Images:
 
     The array is read in place, so do not change it afterwards. `classes` names the labels.
     """
-    pixels = np.asarray(x)
+    try:
+        pixels = np.asarray(x)
+    except ValueError:
+        raise InputError(
+            "The images differ in shape. Resize them, or pass a list of (x, y) where the images go."
+        ) from None
     if pixels.dtype != np.uint8:
         raise InputError(
             f"from_arrays takes uint8 pixels, not {pixels.dtype}. Convert them to 0..255, or pass "
@@ -38,7 +43,13 @@ def from_arrays(x: Any, y: Any, classes: Iterable[str] | None = None) -> Images:
             f"The images have shape {np.shape(x)}. They must be (N, H, W), or (N, H, W, C) with 1 "
             "or 3 channels last."
         )
-    return Images.of(ArraySource(pixels), as_labels(y, len(pixels)), names=classes)
+    images = Images.of(ArraySource(pixels), as_labels(y, len(pixels)), names=classes)
+    if images.names is not None and images.targets.max(initial=-1) >= len(images.names):
+        raise InputError(
+            f"There is a label {images.targets.max()}, but classes has {len(images.names)} names. "
+            "Labels count from 0: give each a name."
+        )
+    return images
 
 
 def concat(datasets: Iterable[Any]) -> Images:

@@ -131,7 +131,9 @@ def from_beton(path: str | os.PathLike[str], image: str = "image", label: str = 
     fields, path = load_ffcv().fields, files.expand(path)
     try:
         reader = _open(path)
-    except (OSError, ValueError) as error:
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    except ValueError as error:
         raise InputError(f"{path} is not a whole .beton file: {error}. Write it again.") from None
     columns = {}
     for name, kind in ((image, fields.RGBImageField), (label, fields.IntField)):

@@ -16,6 +16,7 @@ from cltoolkit.data.records import ENCODED, JPEG, RAW, Sample, checksum
 MAX_PIXELS = 80_000_000
 # With store = "auto", images up to this many bytes of pixels are kept raw.
 SMALL_IMAGE_BYTES = 128 * 128 * 3
+_HEIF_MARKS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -42,10 +43,11 @@ def read_file(path: Path, channels: int, encoding: Encoding) -> Sample:
             raise OSError("the file is empty")
         return _encode(data, channels, encoding)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        unknown = isinstance(error, Image.UnidentifiedImageError)
-        reason = "its format is unknown" if unknown else getattr(error, "strerror", None) or error
-        if unknown and path.suffix.lower() in (".heic", ".heif"):
-            reason = "Pillow does not decode HEIF, so convert it to JPEG"
+        reason = getattr(error, "strerror", None) or error
+        if isinstance(error, Image.UnidentifiedImageError):
+            reason = "its format is unknown"
+            if data[4:12] in _HEIF_MARKS:
+                reason = "Pillow does not decode HEIF, so convert it to JPEG"
         raise InputError(
             f"{path} cannot be read as an image: {reason}. Replace or remove it, or skip such "
             "files with benchmark.skip_bad = true (skip_bad=True in Python)."
@@ -69,7 +71,9 @@ def _encode(data: bytes, channels: int, encoding: Encoding) -> Sample:
     if raw:
         return Sample.raw(_as_array(_upright(image, channels)))
     stored = np.frombuffer(bytearray(data), np.uint8)
-    if is_jpeg and _turn(image) is None and channels == 3 and image.mode in ("RGB", "L"):
+    # A lossless JPEG has no quantisation tables. libjpeg can neither scale nor crop it.
+    is_usual = is_jpeg and image.mode in ("RGB", "L") and getattr(image, "quantization", None)
+    if is_usual and _turn(image) is None and channels == 3:
         image.draft(image.mode, (1, 1))  # an eighth of the size finds the same faults sooner
         image.load()
         return Sample(stored, height, width, 3, JPEG, checksum(stored))
@@ -105,9 +109,11 @@ def _upright(image: Image.Image, channels: int) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip deep greys at 255, not scale them
         values = np.asarray(image, np.float32)
         # 32-bit modes have no fixed white. Take the first usual one that no pixel exceeds.
-        whites = {"F": (1, 255), "I": (255,)}.get(image.mode, ())
-        white = next((white for white in whites if values.max() <= white), 65535)
-        image = Image.fromarray(np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8))
+        whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+        brightest = values.max(where=np.isfinite(values), initial=0)
+        white = next((white for white in whites if brightest <= white), 2**31)
+        scaled = np.nan_to_num(values * (255 / white))
+        image = Image.fromarray(np.rint(scaled.clip(0, 255)).astype(np.uint8))
     elif image.has_transparency_data:  # as viewers show it; hidden pixels can be any colour
         white_sheet = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white_sheet, image.convert("RGBA"))

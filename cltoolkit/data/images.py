@@ -209,6 +209,6 @@ def _checked(indices: np.ndarray, size: int) -> np.ndarray:
     if indices.ndim != 1 or indices.dtype.kind not in "iu":
         raise InputError(f"A subset takes a list of positions, or a mask of length {size}.")
     if indices.min() < -size or indices.max() >= size:
-        worst = indices[np.abs(indices).argmax()]
+        worst = indices.max() if indices.max() >= size else indices.min()
         raise InputError(f"Position {worst} is outside a dataset of {size} samples.")
     return indices

@@ -186,7 +186,7 @@ def _is_whole(view: Path) -> bool:
         listed = json.loads(view.read_text())
         sizes = {**listed["segments"], view.with_suffix(".table").name: listed["bytes"]}
         return all((view.parent / name).stat().st_size == size for name, size in sizes.items())
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, KeyError, TypeError, ValueError):
         return False
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cltoolkit.data.records import COLUMNS, Sample
+from cltoolkit.data.records import ADDRESS, BYTES, COLUMNS, Sample
 
 FORMAT = 1
 NAME, STAMP = COLUMNS, COLUMNS + 1
@@ -54,8 +54,16 @@ def _read_index(path: Path) -> np.ndarray:
         magic, version, count = _FOOTER.unpack(file.read())
         if (magic, version) != (_MAGIC, FORMAT):
             raise ValueError("its footer is missing")
-        file.seek(footer_start - count * INDEX_COLUMNS * 8)
-        return np.fromfile(file, "<i8", count * INDEX_COLUMNS).reshape(count, INDEX_COLUMNS)
+        index_start = footer_start - count * INDEX_COLUMNS * 8
+        if not 0 <= index_start < footer_start:
+            raise ValueError("its index is cut off")
+        file.seek(index_start)
+        index = np.fromfile(file, "<i8", count * INDEX_COLUMNS).reshape(count, INDEX_COLUMNS)
+    # The kernels trust these offsets.
+    ends = np.cumsum(index[:, BYTES] + -index[:, BYTES] % _ALIGNMENT)
+    if not np.array_equal(np.append(index[:, ADDRESS], index_start), np.append(0, ends)):
+        raise ValueError("its index does not match its samples")
+    return index
 
 
 PACK = Container(".pack", _write, _read_index)

@@ -160,12 +160,14 @@ class DatasetSource(Source):
     @cached_property
     def gives_fixed_pixels(self) -> bool:
         """Whether it returns uint8 images with no augmentation of its own, so can be stored."""
+        with seeded(0):
+            untouched = next_draws()
         readings = set()
-        for seed in range(8):
-            with seeded(seed):
+        for _ in range(8):  # it may have a generator of its own
+            with seeded(0):
                 pixels = as_pixels(self.sample(0).x)
-            if pixels is None:
-                return False
+                if pixels is None or next_draws() != untouched:
+                    return False
             readings.add(key_of(pixels))
         return len(readings) == 1
 
@@ -176,14 +178,19 @@ class DatasetSource(Source):
         with seeded(0):
             for row in range(self.size):
                 item = self.sample(row)
-                if np.size(item.y) != 1 or int(item.y) != item.y or item.y < 0:
-                    raise InputError(
-                        f"Sample {row} of {type(self.dataset).__name__} has the label {item.y!r}. "
-                        "Labels must be whole numbers from 0."
-                    )
-                labels[row] = int(item.y), int(item.task or 0)
+                task = 0 if item.task is None else item.task
+                labels[row] = self._number(row, "label", item.y), self._number(row, "task", task)
                 heartbeat.beat()
         return labels
+
+    def _number(self, row: int, kind: str, value: Any) -> int:
+        array = np.asarray(value)
+        if array.size != 1 or array.dtype.kind not in "biuf" or array < 0 or array % 1 != 0:
+            raise InputError(
+                f"Sample {row} of {type(self.dataset).__name__} has the {kind} {value!r}. "
+                f"A {kind} must be a whole number from 0."
+            )
+        return int(array.item())
 
 
 class CopySource(Source):
@@ -237,6 +244,11 @@ def seed_generators(key: int) -> None:
     torch.default_generator.manual_seed(key)
     random.seed(key)
     np.random.seed(key % 2**32)
+
+
+def next_draws() -> tuple[float, ...]:
+    """A draw from each of those generators. It shows whether any was used since it was seeded."""
+    return torch.rand(()).item(), random.random(), np.random.random()
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Reading and running users' torchvision transforms, v1 or v2."""
 
-import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from PIL import Image
 from cltoolkit.base.errors import InputError
 from cltoolkit.data.decoding import as_pixels, pixels_of
 from cltoolkit.data.images import Images
-from cltoolkit.data.sources import Item, seeded
+from cltoolkit.data.sources import Item, next_draws, seeded
 
 Transform = Callable[[Any], Any]
 
@@ -45,6 +44,9 @@ def steps_of(transform: Transform | None) -> list[Any]:
         return [step for part in inner for step in steps_of(part)]
     if not callable(transform):
         raise InputError(f"The transform {transform!r} is not callable. Pass a torchvision one.")
+    if isinstance(transform, type) and transform.__module__.startswith("torchvision."):
+        name = transform.__name__
+        raise InputError(f"The transform {name} is a class. Make one of it, as in {name}().")
     return [transform]
 
 
@@ -130,8 +132,8 @@ def _draws_at_random(steps: list[Any], examples: Images) -> bool:
     def outcome(applied: list[Any]) -> tuple[Any, tuple[float, ...]]:
         with seeded(0):
             result = _run_on_input(applied, x)
-            return result, (torch.rand(()).item(), random.random(), np.random.random())
+            return result, next_draws()
 
-    (first, next_draws), (second, _) = outcome(steps), outcome(steps)
+    (first, draws), (second, _) = outcome(steps), outcome(steps)
     has_own_generator = isinstance(first, torch.Tensor) and not torch.equal(first, second)
-    return has_own_generator or next_draws != outcome([])[1]
+    return has_own_generator or draws != outcome([])[1]

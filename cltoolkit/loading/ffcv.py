@@ -19,10 +19,21 @@ import numba
 import numpy as np
 import torch
 
-from cltoolkit.base.errors import InputError
 from cltoolkit.base.jit import pointer
 from cltoolkit.data.beton import BETON, load_ffcv
-from cltoolkit.data.records import ADDRESS, BYTES, ENCODED, HEIGHT, KIND, RAW, WIDTH, Sample
+from cltoolkit.data.records import (
+    ADDRESS,
+    BYTES,
+    CHECKSUM,
+    ENCODED,
+    HEIGHT,
+    JPEG,
+    KIND,
+    RAW,
+    WIDTH,
+    Sample,
+    checksum,
+)
 from cltoolkit.loading import rendering
 from cltoolkit.loading.kernels import jpeg
 from cltoolkit.loading.kernels.render import render
@@ -43,12 +54,10 @@ class FfcvRenderer:
     def _run(self, table: np.ndarray) -> None:
         table = rendering.run_by_pillow(table, table[:, KIND] == ENCODED)
         numba.set_num_threads(self._threads)
-        (failures,) = self._iterator.run_pipeline(0, table, 0, None)
+        (failures,) = self._iterator.run_pipeline(0, table.copy(), 0, None)
         if failures.any():
-            raise InputError(
-                "FFCV cannot decode a JPEG in a .beton file. Write the file again; if it is in "
-                "the cache folder, delete it."
-            )
+            # FFCV gives up at harmless flaws, such as stray bytes. This draws or names the cause.
+            rendering.run(table[failures.repeat(ROWS_PER_TASK)[: len(table)]])
 
     def close(self) -> None:
         """The pipeline is kept, so that the next loader does not compile it again."""
@@ -65,6 +74,8 @@ def _pipeline() -> tuple[Any, ThreadPoolExecutor]:
             """Its own thread would hide exceptions."""
 
     threads = torch.get_num_threads(), numba.get_num_threads()
+    # A Loader marks numba's one type for byte arrays as read-only, which breaks other kernels.
+    byte_arrays = numba.uint8[::1]
     with tempfile.TemporaryDirectory() as folder:
         anchor = Path(folder) / "anchor.beton"
         pixel = Sample.raw(np.zeros((1, 1, 1), np.uint8))
@@ -78,6 +89,7 @@ def _pipeline() -> tuple[Any, ThreadPoolExecutor]:
             pipelines=unused | {"image": ffcv.pipeline.PipelineSpec("image", decoder=_decoder())},
         )
         iterator = DrivenIterator(loader, [])
+    byte_arrays.mutable = True
     torch.set_num_threads(threads[0])
     numba.set_num_threads(threads[1])
     return iterator, ThreadPoolExecutor(1, "cltoolkit-ffcv")
@@ -111,6 +123,8 @@ def _decode_function(imdecode: Any, task_range: Any) -> Any:
                 if len(pixels) < height * width * 3:
                     pixels = np.empty(height * width * 3, np.uint8)
                 file = numba.carray(pointer(work[ADDRESS]), work[BYTES], np.uint8)
+                if work[KIND] == JPEG and checksum(file) != work[CHECKSUM]:
+                    return True
                 if imdecode(file, pixels, height, width, height, width, 0, 0, 1, 1, False, False):
                     return True
                 work[ADDRESS], work[KIND] = pixels.ctypes.data, RAW

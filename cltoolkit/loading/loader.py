@@ -109,7 +109,17 @@ def make_loader(
         parts, batch_size, ratios, epoch_group, shuffle, seed, drop_last, num_replicas, rank,
         oversample=oversample,
     )  # fmt: skip
-    engine = Engine(
-        options, torch.device(device), channels_last=channels_last, collate_fn=collate_fn
-    )
+    engine = Engine(options, _device(device), channels_last=channels_last, collate_fn=collate_fn)
     return Loader(join(parts).compact(), Pipelines(transform), sampler, engine)
+
+
+def _device(name: torch.device | str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise InputError(f'device is {name!r}. Use "cpu", "cuda" or "cuda:N".') from None
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise InputError(
+            f'device is {name!r}, but torch finds {count} GPUs. Use another, or "cpu".'
+        )
+    return device

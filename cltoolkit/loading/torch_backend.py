@@ -5,6 +5,7 @@ dataset and row, so the same workers serve every group, epoch and experience.
 """
 
 import multiprocessing
+import multiprocessing.connection
 import multiprocessing.util
 import signal
 import sys
@@ -32,7 +33,7 @@ from cltoolkit.loading.device import DeviceFeed
 from cltoolkit.loading.parcels import Parcel, Post
 from cltoolkit.loading.readers import Readers
 from cltoolkit.loading.tuning import Tuning
-from cltoolkit.loading.worker import STOP_SIGNALS, Delivery, Order, Row, Worker
+from cltoolkit.loading.worker import STOP_SIGNALS, Delivery, Order, Row, Worker, tensors_in
 from cltoolkit.sampling.collate import without_rows
 
 _FORKS = sys.platform == "linux"
@@ -82,6 +83,8 @@ class TorchBackend:
         self.dataloader: DataLoader[Any] | None = None
 
     def batches(self, work: Pass) -> Iterator[Batch]:
+        if _has_lost_a_worker(getattr(self.dataloader, "_iterator", None)):
+            self.close()
         sent = self._prepare(work)
         jobs: deque[tuple[Job, Images]] = deque()
 
@@ -117,7 +120,9 @@ class TorchBackend:
                 example = self._worker[
                     self._order(work, work.data.take(_ZERO), _ZERO, _ZERO, local)
                 ]
-            sample_bytes = getattr(_checked(example).x, "nbytes", 0)
+            sample_bytes = sum(
+                tensor.numel() * tensor.itemsize for tensor in tensors_in(_checked(example)[:2])
+            )
             self.tuning = self.tuning.for_processes(sample_bytes * work.local_batch_size)
             self.dataloader = self._make_dataloader()
         if self.tuning.workers == 0 or (_FORKS and not self.tuning.persistent_workers):
@@ -164,7 +169,14 @@ class TorchBackend:
     def _next(self, deliveries: Iterator[Delivery]) -> Delivery | None:
         # With no workers, the samples' seeds would land in this process's generators.
         with seeded(0) if self.tuning.workers == 0 else nullcontext():
-            delivery = next(deliveries, None)
+            try:
+                delivery = next(deliveries, None)
+            except (OSError, EOFError) as error:  # a batch is fetched from the worker that made it
+                if _has_lost_a_worker(deliveries, patience=1):
+                    raise RuntimeError(
+                        "A DataLoader worker has died. If memory ran out, lower loader.workers."
+                    ) from error
+                raise
         return delivery and _checked(delivery)
 
     def _order(
@@ -222,6 +234,11 @@ class TorchBackend:
 
 # The worker count is the user's, or has been fitted to the node already.
 warnings.filterwarnings("ignore", "This DataLoader will create")
+
+
+def _has_lost_a_worker(deliveries: Any, patience: float = 0) -> bool:
+    sentinels = [worker.sentinel for worker in getattr(deliveries, "_workers", [])]
+    return bool(sentinels and multiprocessing.connection.wait(sentinels, patience))
 
 
 def _unchanged(delivery: Any) -> Any:

@@ -111,6 +111,8 @@ def _flip(pipeline: Pipeline, step: Any) -> None:
 
 def _pad(pipeline: Pipeline, step: Any) -> None:
     sides = [step.padding] if isinstance(step.padding, int) else list(step.padding)
+    if name_of(step) == "RandomCrop" and ".v2." in type(step).__module__:
+        sides = [sides[0], sides[2], sides[1], sides[3]]  # it keeps left, right, top, bottom
     left, top, right, bottom = sides * (4 // len(sides))
     _require(min(sides) >= 0, "its padding is negative")
     _require(not (pipeline.cropped or pipeline.padded), "it pads after a crop or other padding")

@@ -2,13 +2,13 @@
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.data import transforms
@@ -69,9 +69,17 @@ class Worker:
 
     def __getitem__(self, order: Order) -> Delivery:
         try:
-            return self._make(order)
+            return _shared(self._make(order))
         except InputError as error:  # the DataLoader would put a traceback into its message
-            return Delivery(None, None, torch.empty(0), error=str(error))
+            message = str(error)
+        except RuntimeError as error:
+            if "</torch_" not in str(error):  # how torch names its files in shared memory
+                raise
+            message = (
+                f"A batch does not fit in shared memory ({error}). Enlarge /dev/shm (docker run "
+                "--shm-size), or lower loader.workers or loader.prefetch."
+            )
+        return Delivery(None, None, torch.empty(0), error=message)
 
     def _make(self, order: Order) -> Delivery:
         self._mailbox.keep_only(order.alive)
@@ -107,6 +115,22 @@ class Worker:
         if isinstance(sample, Item):
             return sample
         return Item(sample if isinstance(sample, Sample) else sample.read(), None)
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(part)
+
+
+def _shared(delivery: Delivery) -> Delivery:
+    """Move a worker's batch to shared memory. Left to the queue's thread, a failure would hang."""
+    for tensor in tensors_in(delivery) if get_worker_info() else ():
+        if tensor.layout is torch.strided:
+            tensor.share_memory_()
+    return delivery
 
 
 def _as_sample(x: Any) -> Any:

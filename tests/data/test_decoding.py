@@ -1,0 +1,64 @@
+"""Files at the edges of what Pillow reads. The ordinary ones are in test_image_files.py."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import ExifTags, Image
+
+import cltoolkit as cl
+from tests.loading.samples import as_floats, folder_of, in_order, photo
+
+
+def exif_with(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    return exif.tobytes()
+
+
+BAD_EXIF = {
+    "garbage": b"Exif\0\0" + np.random.default_rng(0).bytes(300),
+    "garbage after its header": b"Exif\0\0MM\0*\0\0\0\x08" + np.random.default_rng(0).bytes(300),
+    "header alone": b"Exif\0\0II*\0",
+    "cut off": exif_with(6)[:20],
+    "orientation 0": exif_with(0),
+    "orientation 99": exif_with(99),
+    "orientation as text": exif_with(6).replace(b"\x01\x12\0\x03", b"\x01\x12\0\x02"),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp"])
+@pytest.mark.parametrize("name", BAD_EXIF)
+def test_bad_exif_leaves_a_stored_photo_as_it_is(tmp_path, name, suffix):
+    images = folder_of(tmp_path / "bad", [photo(60, 40)], suffix, exif=BAD_EXIF[name])
+    plain = folder_of(tmp_path / "plain", [photo(60, 40)], suffix)
+    assert torch.equal(in_order(images, store="jpeg"), in_order(plain, store="raw"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white"),
+    [("i4", 255), ("i4", 65535), ("i4", 2**31 - 1), ("f4", 1), ("f4", 255), ("f4", 65535)],
+)
+def test_32_bit_tiffs_are_scaled_to_their_white(tmp_path, dtype, white):
+    grey = np.asarray(photo(30, 20, "L"))
+    images = folder_of(tmp_path, [(grey / 255 * white).astype(dtype)], ".tif")
+    assert np.abs(images[0][0].numpy().astype(int) - grey).max() <= 1
+
+
+def test_gaps_in_a_float_tiff_are_black_and_do_not_darken_the_rest(tmp_path):
+    images = folder_of(tmp_path, [np.array([[np.nan, 0.2, 1, np.inf]], np.float32)], ".tif")
+    assert images[0][0][0].tolist() == [[0, 51, 255, 255]]
+
+
+def test_lab_read_as_grey_is_the_grey_of_its_colours(tmp_path):
+    folder_of(tmp_path, [photo(30, 20).convert("LAB")], ".tif")
+    expected = as_floats([np.asarray(photo(30, 20, "L"))[..., None]])
+    assert (in_order(cl.data.image_folder(tmp_path, grey=True)) - expected).abs().max() < 4 / 255
+
+
+@pytest.mark.parametrize("name", ["IMG_0001.HEIC", "scan.heif", "renamed.jpg"])
+def test_a_heif_photo_is_told_how_to_become_readable(tmp_path, name):
+    (tmp_path / "things").mkdir()
+    (tmp_path / "things" / name).write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(99))
+    with pytest.raises(cl.InputError, match=f"{name} .*does not decode HEIF.*convert it to JPEG"):
+        in_order(cl.data.image_folder(tmp_path))

@@ -1,0 +1,327 @@
+"""The packed store, as `make_loader` builds and reads it."""
+
+import multiprocessing
+import os
+import shutil
+import signal
+import struct
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from PIL import ExifTags, Image
+from torchvision.transforms import v2
+
+import cltoolkit as cl
+from cltoolkit.data import packing, store
+from tests.data.own_disks import make_read_only, mount_disk, with_own_mounts
+from tests.loading.samples import as_floats, column, folder_of, in_order, noise, photo
+from tests.parts import require_ffcv
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "store-v1"
+FORK = multiprocessing.get_context("fork")
+
+
+def segments(folder):
+    """Each segment, with what changes if it is written again."""
+    return {p.name: (p.stat().st_ino, p.stat().st_mtime_ns) for p in folder.rglob("*.pack")}
+
+
+def assert_serves(images, pixels, **options):
+    torch.testing.assert_close(in_order(images, backend="packed", **options), as_floats(pixels))
+
+
+@pytest.fixture
+def reads(monkeypatch, tmp_path_factory):
+    """A function that lists the process of each image read for packing, also in forked ones."""
+    log, read = tmp_path_factory.mktemp("log") / "reads", packing.read_file
+    log.touch()
+
+    def logged(*arguments):
+        with log.open("a") as file:
+            file.write(f"{os.getpid()}\n")
+        return read(*arguments)
+
+    monkeypatch.setattr(packing, "read_file", logged)
+    return lambda: log.read_text().split()
+
+
+def test_a_second_run_reads_no_image_and_writes_nothing(tmp_path, cache, reads):
+    assert_serves(folder_of(tmp_path, noise(5)), noise(5))
+    before = reads(), segments(cache)
+    assert_serves(cl.data.image_folder(tmp_path), noise(5))
+    assert (reads(), segments(cache)) == before
+
+
+def test_a_file_changed_in_place_is_never_served_stale(tmp_path):
+    pixels, path = noise(5), tmp_path / "things" / "0003.bmp"
+    images = folder_of(tmp_path, pixels, ".bmp")
+    for seed in 1, 2, 1:
+        assert_serves(images, pixels)
+        before, pixels[3] = path.stat(), noise(1, seed=seed)[0]
+        Image.fromarray(pixels[3]).save(path)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # as cp -p and rsync do
+        assert path.stat().st_size == before.st_size
+    assert_serves(images, pixels)
+
+
+def test_new_data_adds_a_file_and_rewrites_none(tmp_path, cache):
+    pixels = noise(12)
+    assert_serves(folder_of(tmp_path, pixels[5:], start=5), pixels[5:])
+    first = segments(cache)
+    assert_serves(folder_of(tmp_path, pixels[:5]), pixels)
+    both = segments(cache)
+    assert len(both) == 2 and first.items() <= both.items()
+    (tmp_path / "things" / "0000.png").unlink()
+    assert_serves(cl.data.image_folder(tmp_path), pixels[1:])
+    assert segments(cache) == both
+
+
+def test_a_replaced_dataset_frees_its_segments_and_an_open_loader_goes_on(tmp_path, cache):
+    opened = cl.make_loader(folder_of(tmp_path, noise(4)), 4, shuffle=False)
+    assert_serves(folder_of(tmp_path, noise(4, seed=1)), noise(4, seed=1))
+    assert len(segments(cache)) == 1
+    torch.testing.assert_close(column(opened), as_floats(noise(4)))
+
+
+def test_a_file_that_has_gone_is_named_not_served(tmp_path):
+    images = folder_of(tmp_path, noise(3))
+    in_order(images)
+    (tmp_path / "things" / "0001.png").unlink()
+    with pytest.raises(cl.InputError, match=r"0001\.png cannot be read.*No such file"):
+        in_order(images)
+
+
+def test_a_users_dataset_is_packed_again_when_any_sample_changes():
+    pixels = noise(9)
+    dataset = [(image, 0) for image in pixels]
+    assert_serves(dataset, pixels)
+    pixels[2] = 7
+    assert_serves(dataset, pixels)
+    dataset[3] = torch.zeros(3), 0
+    with pytest.raises(cl.InputError, match="Sample 3 of the dataset is not"):
+        assert_serves(dataset, pixels)
+
+
+def test_processes_that_start_together_build_once(tmp_path, cache, reads):
+    images, together = folder_of(tmp_path, noise(40)), FORK.Barrier(6)
+
+    def load():
+        torch.set_num_threads(1)
+        together.wait()
+        assert_serves(images, noise(40))
+
+    assert_serves(cl.data.from_arrays(noise(1), 0), noise(1))  # loads the kernels for all
+    processes = [FORK.Process(target=load) for _ in range(6)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0] * 6
+    assert len(set(reads())) == len(segments(cache)) == 1
+
+
+def test_a_killed_builder_leaves_no_lock_and_its_whole_segments_are_kept(
+    tmp_path, cache, monkeypatch
+):
+    images, read = folder_of(tmp_path, noise(40)), packing.read_file
+    monkeypatch.setattr(packing, "SEGMENT_BYTES", noise(10).nbytes)
+
+    def read_or_die(path, *arguments):
+        if path.stem == "0025":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return read(path, *arguments)
+
+    def build():
+        packing.read_file = read_or_die
+        in_order(images)
+
+    builder = FORK.Process(target=build)
+    builder.start()
+    builder.join()
+    kept = segments(cache)
+    assert (builder.exitcode, len(kept), len(list(cache.rglob("*.partial")))) == (-9, 2, 1)
+    assert_serves(images, noise(40))
+    assert kept.items() < segments(cache).items() and len(segments(cache)) == 4
+    assert not list(cache.rglob("*.partial"))
+
+
+DAMAGE = {
+    "deleted": lambda path: path.unlink(),
+    "emptied": lambda path: path.write_bytes(b""),
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:-40]),
+    "headless": lambda path: path.write_bytes(path.read_bytes()[40:]),
+    "only its end": lambda path: path.write_bytes(path.read_bytes()[-40:]),
+    "replaced": lambda path: path.write_bytes(b"{}"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("suffix", [".pack", ".table", ".json"])
+def test_a_damaged_store_is_mended(tmp_path, cache, suffix, damage):
+    images = folder_of(tmp_path, noise(5))
+    in_order(images)
+    DAMAGE[damage](next(cache.rglob(f"*{suffix}")))
+    assert_serves(images, noise(5))
+
+
+@pytest.mark.parametrize("transform", [None, v2.RandomInvert()], ids=["packed", "torch"])
+def test_a_stored_jpeg_that_has_changed_is_an_error_not_a_crash(tmp_path, cache, transform):
+    images = folder_of(tmp_path, [photo(200, 150)], ".jpg")
+    in_order(images)
+    with next(cache.rglob("*.pack")).open("r+b") as file:
+        file.write(bytes(100))
+    with pytest.raises(cl.InputError, match=r"stored JPEG has changed.*Delete its store"):
+        in_order(images, transform=transform, workers=1)
+
+
+def test_a_store_of_format_1_goes_on_opening(cache):
+    """The fixture is the cache folder that this dataset left in the first release."""
+    pixels = (np.arange(3 * 4 * 5 * 3) * 7 % 256).astype(np.uint8).reshape(3, 4, 5, 3)
+    shutil.copytree(FIXTURE, cache / "stores")
+    before = {path: path.stat().st_mtime_ns for path in cache.rglob("*")}
+    assert_serves([(image, 0) for image in pixels], pixels)
+    assert {path: path.stat().st_mtime_ns for path in cache.rglob("*")} == before
+
+
+def test_jpeg_files_are_kept_byte_for_byte_unless_small_or_asked(tmp_path):
+    for side, kind, is_kept in (200, "auto", True), (64, "auto", False), (64, "jpeg", True):
+        root = tmp_path / f"{side}{kind}"
+        images = folder_of(root, [photo(side, side)], ".jpg")
+        assert_serves(images, [images[0][0].permute(1, 2, 0)], store=kind, cache_dir=root / "c")
+        stored = next(root.rglob("*.pack")).read_bytes()
+        assert (next(root.rglob("*.jpg")).read_bytes() in stored) == is_kept
+
+
+def lossless_jpeg(side):
+    """Mid-grey, in the lossless JPEG of medical scanners: each pixel is one bit, "no change"."""
+    frame = b"\xff\xc3" + struct.pack(">HB2H4B", 11, 8, side, side, 1, 1, 0x11, 0)
+    table = b"\xff\xc4\0\x14\0" + b"\1" + bytes(15) + b"\0"
+    scan = b"\xff\xda\0\x08\1\1\0\1\0\0" + bytes(side * side // 8)
+    return b"\xff\xd8" + frame + table + scan + b"\xff\xd9"
+
+
+@pytest.mark.parametrize(
+    "backend", ["packed", pytest.param("ffcv", marks=pytest.mark.xdist_group("ffcv"))]
+)
+@pytest.mark.parametrize("grey", [False, True])
+def test_unusual_large_files_come_out_of_the_store_as_they_decode(tmp_path, grey, backend):
+    image, turned = photo(240, 240), Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    folder_of(tmp_path, [image, image.convert("L"), image.convert("CMYK")], ".jpg")
+    folder_of(tmp_path, [image], ".jpg", start=3, exif=turned)
+    folder_of(tmp_path, [image.convert("RGBA"), image.convert("P")], start=4)
+    plain = (tmp_path / "things" / "0000.jpg").read_bytes()
+    (tmp_path / "things" / "stray.jpg").write_bytes(plain.replace(b"\xff\xda", b"\0\0\xff\xda"))
+    (tmp_path / "things" / "trailer.jpg").write_bytes(plain + b"a video follows")
+    (tmp_path / "things" / "lossless.jpg").write_bytes(lossless_jpeg(240))
+    images = cl.data.image_folder(tmp_path, grey=grey)
+    expected = torch.stack([x for x, _ in images]) / 255
+    errors = (in_order(images, backend=backend) - expected).abs().mean((1, 2, 3))
+    assert errors.max() < (2 / 255 if backend == "ffcv" else 1e-6)
+
+
+@pytest.mark.parametrize(
+    "options", [{"store": "jpeg"}, {"store": "raw"}, {"backend": "torch"}], ids=str
+)
+def test_max_side_shrinks_large_images_only(tmp_path, options):
+    large = folder_of(tmp_path / "large", [photo(400, 300)], ".jpg", quality=95)
+    assert in_order(large, **options).shape == (1, 3, 300, 400)
+    expected = as_floats([photo(400, 300).resize((200, 150), Image.Resampling.BILINEAR)])
+    assert (in_order(large, max_side=200, **options) - expected).abs().mean() < 3 / 255
+    small = in_order(folder_of(tmp_path / "small", noise(1)), max_side=200, **options)
+    torch.testing.assert_close(small, as_floats(noise(1)))
+
+
+def test_a_store_is_staged_once_and_read_from_there(tmp_path, cache):
+    images, stage = folder_of(tmp_path / "data", noise(5)), tmp_path / "local"
+    assert_serves(images, noise(5), stage_dir=stage)
+    staged = segments(stage)
+    assert staged.keys() == segments(cache).keys()
+    with next(cache.rglob("*.pack")).open("r+b") as file:
+        file.write(bytes(100))
+    assert_serves(images, noise(5), stage_dir=stage)
+    assert segments(stage) == staged
+
+
+def test_a_staged_store_is_mended_and_follows_its_source(tmp_path):
+    data, stage = tmp_path / "data", tmp_path / "local"
+    in_order(images := folder_of(data, noise(5)), stage_dir=stage)
+    DAMAGE["cut"](next(stage.rglob("*.pack")))
+    assert_serves(images, noise(5), stage_dir=stage)
+    assert_serves(folder_of(data, noise(5, seed=1)), noise(5, seed=1), stage_dir=stage)
+
+
+@pytest.mark.parametrize("setting", ["cache_dir", "stage_dir"])
+def test_a_folder_that_cannot_be_made_names_its_setting(tmp_path, setting):
+    (tmp_path / "file").touch()
+    with pytest.raises(cl.InputError, match=f"Not a directory.*loader.{setting}"):
+        in_order(folder_of(tmp_path, noise(1)), **{setting: tmp_path / "file"})
+
+
+@pytest.mark.parametrize("setting", ["cache_dir", "stage_dir"])
+def test_a_store_that_will_not_fit_is_refused_before_it_is_written(tmp_path, setting):
+    images, disk = folder_of(tmp_path / "data", noise(1, 1000, 1000), ".bmp"), tmp_path / "disk"
+    disk.mkdir()
+
+    def test():
+        mount_disk(disk, 1)
+        with pytest.raises(cl.InputError, match=f"needs about 3 MB.*1 MB free.*loader.{setting}"):
+            in_order(images, **{setting: disk})
+
+    with_own_mounts(test)
+
+
+@pytest.mark.parametrize("beton", [False, True], ids=["pack", "beton"])
+def test_a_disk_that_fills_up_gives_one_error_and_keeps_no_half_file(tmp_path, beton):
+    if beton:
+        require_ffcv()
+        cl.data.beton.load_ffcv()
+    # The estimate looks at every second file, so it misses the large one.
+    folder_of(tmp_path / "data", noise(20))
+    images = folder_of(tmp_path / "data", noise(1, 700, 700), start=1)
+    (disk := tmp_path / "disk").mkdir()
+
+    def test():
+        mount_disk(disk, 1)
+        with pytest.raises(cl.InputError, match=r"No space left.*loader\.cache_dir"):
+            cl.make_loader(images, 1, backend="ffcv" if beton else "packed", cache_dir=disk)
+        assert [path.name for path in disk.rglob("*") if path.is_file()] == ["lock"]
+
+    with_own_mounts(test)
+
+
+def test_a_read_only_cache_serves_its_stores_and_says_when_it_lacks_one(tmp_path, cache):
+    def test():
+        mount_disk(cache, 1)
+        in_order(images := folder_of(tmp_path, noise(3)))
+        make_read_only(cache)
+        assert_serves(images, noise(3))
+        with pytest.raises(cl.InputError, match=r"Read-only file system.*loader\.cache_dir"):
+            in_order(folder_of(tmp_path, noise(1), start=3))
+
+    with_own_mounts(test)
+
+
+@pytest.mark.parametrize(
+    "name", ["a b [1]*?", "données 写真", "$HOME'\"\n%s", os.fsdecode(b"caf\xe9")]
+)
+def test_odd_characters_in_paths_work(tmp_path, name):
+    folder_of(tmp_path / name, noise(2), f" {name}.png")
+    places = {"cache_dir": tmp_path / f"cache {name}", "stage_dir": tmp_path / f"stage {name}"}
+    assert_serves(cl.data.image_folder(tmp_path / name), noise(2), **places)
+
+
+def test_a_store_larger_than_memory_is_read_ahead_and_holds_no_file_open(tmp_path, monkeypatch):
+    images, asked, read_ahead = folder_of(tmp_path, noise(30)), [], store.read_ahead
+    small = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(total=noise(10).nbytes))
+    monkeypatch.setattr(store, "psutil", small)
+    monkeypatch.setattr(store, "read_ahead", lambda *spans: asked.append(read_ahead(*spans)))
+    monkeypatch.setattr(packing, "SEGMENT_BYTES", 1)
+    before = psutil.Process().num_fds()
+    loader = cl.make_loader(images, 8, shuffle=False)
+    torch.testing.assert_close(column(loader), as_floats(noise(30)))
+    assert asked and psutil.Process().num_fds() <= before
