@@ -73,7 +73,7 @@ def seed_notes(groups: Sequence[Group]) -> list[str]:
         fuller = [other for other in all_seeds if other.keys() > seeds.keys()]
         if lacking := [seed for seed in max(fuller, key=len, default={}) if seed not in seeds]:
             notes.append(
-                f"{group.label}: no run has seed {', '.join(lacking)}, as other groups do."
+                f"{group.label}: no run has seed {', '.join(lacking)}, which other groups have."
             )
     return notes
 

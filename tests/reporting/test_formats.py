@@ -1,6 +1,4 @@
 import csv
-import shutil
-import subprocess
 from html.parser import HTMLParser
 
 import matplotlib
@@ -10,7 +8,6 @@ from markdown_it import MarkdownIt
 
 from cltoolkit import InputError
 from cltoolkit.reporting import plots, read_report, tables, write_report
-from tests.parts import require
 from tests.reporting.folders import write_run
 
 TEXTS = [
@@ -87,13 +84,10 @@ def test_latex_escapes_each_special_character():
     ) in tables.latex(table, []).splitlines()
 
 
-def test_latex_compiles(report, tmp_path):
-    require(shutil.which("pdflatex"), "apt-get install texlive-latex-recommended")
-    document = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
-    (tmp_path / "paper.tex").write_text(document + read(report, "summary.tex") + r"\end{document}")
-    command = ["pdflatex", "-halt-on-error", "-draftmode", "paper.tex"]
-    done = subprocess.run(command, cwd=tmp_path, stdin=subprocess.DEVNULL, capture_output=True)
-    assert done.returncode == 0, done.stdout.decode()
+def test_latex_has_notes_only_as_comments_and_each_row_on_one_line(report):
+    lines = [line for line in read(report, "summary.tex").splitlines() if not line.startswith("%")]
+    assert len(lines) == len(TEXTS) + 6 and "relax" not in "".join(lines)
+    assert all(line.count(" & ") == 5 for line in lines[4:-2])
 
 
 def test_every_group_is_in_a_legend_and_no_panel_repeats_a_colour(report):

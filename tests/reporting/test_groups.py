@@ -28,7 +28,7 @@ def test_seeds_give_the_mean_and_the_sample_deviation_and_numbers_sort_as_number
         ["200", "1", "50.00"],
         ["1000", "3", "80.00 ± 10.00"],
     ]
-    assert report.notes == ["buffer_size=200: no run has seed 1, 2, as other groups do."]
+    assert report.notes == ["buffer_size=200: no run has seed 1, 2, which other groups have."]
 
 
 def test_names_caches_and_checkpoint_intervals_make_no_group(tmp_path):
