@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -41,6 +42,7 @@ def main(words: Sequence[str] | None = None) -> int:
             announce(f"Loaders on {family}")
             workloads = [Workload(name, data, cache) for name in members]
             results.loaders += loaders.race(contenders, workloads, plan(5))
+            _write(results, args.output, time.monotonic() - start)  # kept if the run is cut short
     if "experiment" in args.parts:
         announce("The reference experiment")
         trainers = [name for name in TRAINERS if name in args.contenders]
@@ -48,9 +50,11 @@ def main(words: Sequence[str] | None = None) -> int:
     if "sampler" in args.parts:
         announce("The sampler")
         results.sampler = sampler.measure()
-    results.seconds = time.monotonic() - start
 
-    _write(results, args.output)
+    _write(results, args.output, time.monotonic() - start)
+    chart.draw(results, args.output / "chart.png")
+    print(report.markdown(results))
+    announce(f"Written to {args.output}")
     everyone = [*results.loaders, *results.experiment]
     return int(
         any(each.failure and each.contender.startswith(("packed", "ours")) for each in everyone)
@@ -62,16 +66,14 @@ def _place(workload: str) -> tuple[int, str]:
     return list(DESCRIPTIONS).index(workload.removesuffix("x10")), workload
 
 
-def _write(results: Results, folder: Path) -> None:
+def _write(results: Results, folder: Path, seconds: float) -> None:
+    results.seconds = seconds
     folder.mkdir(parents=True, exist_ok=True)
     verdicts = [{"name": t.name, "ratio": t.ratio, "met": t.met} for t in targets(results)]
     record = asdict(results) | {"targets": verdicts}
     (folder / "results.json").write_text(json.dumps(record, indent=1) + "\n")
-    (folder / "results.md").write_text(text := report.markdown(results))
+    (folder / "results.md").write_text(report.markdown(results))
     (folder / "chart.png").unlink(missing_ok=True)
-    chart.draw(results, folder / "chart.png")
-    print(text)
-    print(f"Written to {folder}", file=sys.stderr)
 
 
 def _arguments(words: Sequence[str] | None) -> argparse.Namespace:
@@ -97,13 +99,13 @@ def _arguments(words: Sequence[str] | None) -> argparse.Namespace:
         platformdirs.user_cache_path("cltoolkit-peers"),
     )
     add("--fashion-mnist", Path(debian), "its IDX files", type=Path, metavar="FOLDER")
-    add("--cache", cache, "for 8 GB of generated data", type=Path, metavar="FOLDER")
+    add("--cache", cache, "for 10 GB of generated data", type=Path, metavar="FOLDER")
     add("--output", Path("runs/peers"), "for the results and logs", type=Path, metavar="FOLDER")
     add(
         "--rounds", None, "timed rounds (default: 5 of loaders, 3 experiments)", type=_positive(int)
     )
     add("--seconds", 0.4, "a loader's turn; twice this on L", type=_positive(float))
-    add("--limit", 60, "seconds until a contender is said to hang", type=_positive(float))
+    add("--limit", 90, "seconds until a contender is said to hang", type=_positive(float))
     args = parser.parse_args(words)
 
     kinds = {name[0] for name in args.workloads} if "loaders" in args.parts else set()
@@ -137,4 +139,5 @@ def _positive(kind: type) -> Callable[[str], float]:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that contenders are ended too
     sys.exit(main())

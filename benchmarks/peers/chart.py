@@ -34,8 +34,9 @@ def draw(results: Results, path: Path) -> None:
         return
     columns = min(len(panels), 2)
     heights = [len(panel.bars) + 1 for panel in panels[::columns]]
-    size = 6 * columns, 0.27 * sum(heights) + 0.6 * len(heights) + 0.3
+    size = 6 * columns, 0.27 * sum(heights) + 0.7 * len(heights) + 0.3
     figure = Figure(figsize=size, layout="constrained")
+    figure.get_layout_engine().set(w_pad=0.12, h_pad=0.08)  # type: ignore
     grid = figure.add_gridspec(len(heights), columns, height_ratios=heights, hspace=0.08)
     for place, panel in enumerate(panels):
         _draw_panel(figure.add_subplot(grid[place]), panel)
