@@ -151,8 +151,8 @@ def main() -> None:
         spread, share = np.ptp(rounds, 0)[0] / speed / 2, speed / ready if ready else 0
         say(
             f"| {case.model}, {case.side} px | {case.local_batch_size} | {case.source} "
-            f"| {speed:,.0f} ± {spread:.0%} | {share:.2f} ({'met' if share >= TARGET else 'missed'}) "
-            f"| {speed / bare:.2f} |",
+            f"| {speed:,.0f} ± {spread:.0%} "
+            f"| {share:.2f} ({'met' if share >= TARGET else 'missed'}) | {speed / bare:.2f} |",
             flush=True,
         )
 

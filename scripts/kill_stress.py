@@ -89,8 +89,8 @@ def main() -> None:
     different = [name for name in expected if not torch.equal(found[name], expected[name])]
     accuracy = accuracy_of(settings, found)
     print(
-        f"{arguments.kills} kills, {cut_saves} of them during a save. The last attempt went on from "
-        f"step {results['resumed_from_step']} of {results['steps']}.\n"
+        f"{arguments.kills} kills, {cut_saves} of them during a save. The last attempt went on "
+        f"from step {results['resumed_from_step']} of {results['steps']}.\n"
         f"Tensors that differ from the unbroken run's: {len(different)} of {len(expected)}.\n"
         f"Accuracy: {results['final_accuracy']:.1%} reported, {accuracy:.1%} from model.pt."
     )

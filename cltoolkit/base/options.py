@@ -83,6 +83,10 @@ class WandbOptions(Section):
     group: str | None = None
     name: str | None = None
 
+    @property
+    def is_on(self) -> bool:
+        return bool(self.project or self.mode) and self.mode != "disabled"
+
 
 def without_none(settings: Mapping[str, Any]) -> dict[str, Any]:
     """`settings` as TOML can hold them: it has no null, so unset keys are left out."""

@@ -35,13 +35,16 @@ class Encoding(NamedTuple):
     max_side: int | None = None
 
 
-def read_file(path: Path, channels: int, encoding: Encoding) -> Sample:
-    """Read and check the image at `path`, and return it as `encoding` would keep it."""
+def read_file(path: Path, channels: int, encoding: Encoding, once: bool = False) -> Sample:
+    """Read and check the image at `path`, and return it as `encoding` would keep it.
+
+    With `once`, pixels that the check has decoded are returned, so as not to decode them again.
+    """
     try:
         data = path.read_bytes()
         if not data:
             raise OSError("the file is empty")
-        return _encode(data, channels, encoding)
+        return _encode(data, channels, encoding, once)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         reason = getattr(error, "strerror", None) or error
         if isinstance(error, Image.UnidentifiedImageError):
@@ -54,7 +57,7 @@ def read_file(path: Path, channels: int, encoding: Encoding) -> Sample:
         ) from None
 
 
-def _encode(data: bytes, channels: int, encoding: Encoding) -> Sample:
+def _encode(data: bytes, channels: int, encoding: Encoding, once: bool) -> Sample:
     image = _open(data)
     width, height = image.size
     small = width * height * channels <= SMALL_IMAGE_BYTES
@@ -67,7 +70,7 @@ def _encode(data: bytes, channels: int, encoding: Encoding) -> Sample:
             return Sample.raw(_as_array(image))
         smaller = io.BytesIO()
         image.save(smaller, "JPEG", quality=95)
-        return _encode(smaller.getvalue(), channels, Encoding("jpeg"))
+        return _encode(smaller.getvalue(), channels, Encoding("jpeg"), once)
     if raw:
         return Sample.raw(_as_array(_upright(image, channels)))
     stored = np.frombuffer(bytearray(data), np.uint8)
@@ -77,8 +80,10 @@ def _encode(data: bytes, channels: int, encoding: Encoding) -> Sample:
         image.draft(image.mode, (1, 1))  # an eighth of the size finds the same faults sooner
         image.load()
         return Sample(stored, height, width, 3, JPEG, checksum(stored))
-    width, height = _upright(image, channels).size
-    return Sample(stored, height, width, channels, ENCODED)
+    image = _upright(image, channels)
+    if once:
+        return Sample.raw(_as_array(image))
+    return Sample(stored, image.height, image.width, channels, ENCODED)
 
 
 def _open(data: Any) -> Image.Image:

@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,8 @@ def construct(
 
     So one config, or one sweep, can serve methods that have different settings.
     """
-    signature = inspect.signature(make)
+    # A class's own signature may be that of its __new__, which takes anything.
+    signature = inspect.signature(partial(make.__init__, None) if inspect.isclass(make) else make)
     takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
     unused = [name for name in settings if name not in signature.parameters and not takes_any]
     if unused:

@@ -130,9 +130,7 @@ class Engine:
             shared = self.readers, self._feed, self.tuning
             if name == "torch":
                 use_stores = self.options.backend != "torch"
-                self._backends[name] = TorchBackend(
-                    *shared, self._collate_fn, use_stores, self.options.max_side
-                )
+                self._backends[name] = TorchBackend(*shared, self._collate_fn, use_stores)
             else:
                 renderer = FfcvRenderer if name == "ffcv" else Threads
                 self._backends[name] = PackedBackend(renderer(self.tuning.workers), *shared)

@@ -36,9 +36,10 @@ class Readers:
 
     def __init__(self, options: LoaderOptions, threads: int) -> None:
         self._cache = files.cache_folder(options.cache_dir)
+        self.encoding = Encoding(options.store, options.max_side)
         self._packer = Packer(
             self._cache / "stores",
-            Encoding(options.store, options.max_side),
+            self.encoding,
             threads=threads,
             stage_dir=files.expand(options.stage_dir) if options.stage_dir else None,
         )
@@ -102,7 +103,7 @@ class Readers:
             with seeded(row):
                 return Item(*map(_own_copy, source.sample(row)))
         store = self.store_of(source)
-        sample = store.sample(row) if store else stored_sample(source, self._packer.encoding, row)
+        sample = store.sample(row) if store else stored_sample(source, self.encoding, row)
         return sample._replace(data=sample.data.copy())
 
     def begin_transient(self, run_name: str) -> None:

@@ -43,10 +43,10 @@ _ZERO = np.zeros(1, np.int64)
 class FileTicket(NamedTuple):
     path: Path
     channels: int
-    max_side: int | None
+    encoding: Encoding
 
     def read(self) -> Sample:
-        return read_file(self.path, self.channels, Encoding("raw", self.max_side))
+        return read_file(self.path, self.channels, self.encoding, once=True)
 
 
 class _Orders:
@@ -66,10 +66,9 @@ class TorchBackend:
         tuning: Tuning,
         collate_fn: Callable[[list[Any]], Any] | None,
         use_stores: bool,
-        max_side: int | None,
     ) -> None:
         self._readers, self._feed, self.tuning = readers, feed, tuning
-        self._use_stores, self._max_side = use_stores, max_side
+        self._use_stores = use_stores
         self._context = multiprocessing.get_context("fork" if _FORKS else "spawn")
         self._worker = Worker(
             collate_fn, feed.device.type == "cuda", self._context.RawValue("b", 0)
@@ -204,7 +203,7 @@ class TorchBackend:
         if store is not None:
             return store.ticket(row)
         if isinstance(source, FileSource):
-            return FileTicket(source.path(row), source.channels, self._max_side)
+            return FileTicket(source.path(row), source.channels, self._readers.encoding)
         return source.sample(row)
 
     def _unpack(self, work: Pass, delivery: Delivery, job: Job, rows: Images) -> Iterator[Batch]:

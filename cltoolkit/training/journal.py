@@ -18,6 +18,7 @@ from cltoolkit.base.options import CheckpointOptions, WandbOptions
 from cltoolkit.training import checkpoints
 from cltoolkit.training.monitor import Logger
 from cltoolkit.training.run_folder import RunFolder
+from cltoolkit.training.wandb_logging import relaying
 
 
 class Journal:
@@ -46,9 +47,7 @@ class Journal:
             self._folder = RunFolder(self.path, settings, config, stack)
             if self._folder.results is None:
                 self._loggers.insert(0, self._folder.log)
-                if (wandb.project or wandb.mode) and wandb.mode != "disabled":
-                    from cltoolkit.training.wandb_logging import relaying
-
+                if wandb.is_on:
                     stack.enter_context(relaying(self.path, wandb, self._folder.run_id, config))
             return self._folder.results
 

@@ -30,6 +30,7 @@ from cltoolkit.training.learner import Learner
 from cltoolkit.training.loop import Loop
 from cltoolkit.training.monitor import Logger
 from cltoolkit.training.results import Results
+from cltoolkit.training.wandb_logging import require_wandb
 
 Settings = Mapping[str, Any] | None
 
@@ -79,6 +80,8 @@ class Trainer:
         self._wandb = parse(WandbOptions, wandb, " in wandb")
         if output is None and (checkpoint or wandb):
             raise InputError("Checkpoints and wandb need a run folder. Pass output.")
+        if self._wandb.is_on:
+            require_wandb()
         own = {
             name: getattr(self, f"_{name}").model_dump()
             for name in ("train", "loader", "eval", "checkpoint", "wandb")

@@ -130,7 +130,7 @@ def test_two_hundred_experiences_with_workers_hold_no_more_than_twenty():
 class Counted(Own):
     """Says, as its task label, how many of its kind are alive in the process that reads it."""
 
-    alive = weakref.WeakSet()
+    alive = weakref.WeakSet()  # noqa: RUF012
 
     def __getitem__(self, row):
         Counted.alive.add(self)

@@ -107,7 +107,8 @@ def test_resnet18_sees_the_same_jpeg_batches_on_two_ranks_with_each_backend(tmp_
         "from cltoolkit.cli import app\n"
         "for name in ('packed', 'torch', 'ffcv'):\n"
         "    os.environ['BACKEND'] = name\n"
-        "    app([*sys.argv[1:], f'loader.backend={name}', f'output={name}'], standalone_mode=False)"
+        "    words = [*sys.argv[1:], f'loader.backend={name}', f'output={name}']\n"
+        "    app(words, standalone_mode=False)"
     )
     words = ["train", ROOT / "examples/photos.toml", "benchmark.root=photos", "train.epochs=1"]
     words += ["benchmark.image_size=16", "train.batch_size=6", "strategy.name=recorder:Recorded"]

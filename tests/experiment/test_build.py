@@ -69,6 +69,12 @@ def test_each_scenario_learns_from_a_config(scenario):
     assert results.final_accuracy > 0.3
 
 
+@pytest.mark.parametrize("name", named.STRATEGIES)
+def test_one_config_serves_every_strategy(name):
+    strategy = build(config(f"strategy.name={name}", "strategy.buffer_size=7"))[0].strategy
+    assert strategy.buffer is None or strategy.buffer.size == 7
+
+
 def test_a_penalty_is_added_to_a_replay_strategy():
     words = "strategy.name=er-ace", "strategy.penalty.name=ewc", "strategy.penalty.strength=3"
     strategy = build(config(*words))[0].strategy

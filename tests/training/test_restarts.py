@@ -106,7 +106,8 @@ def test_a_signal_to_one_rank_and_its_workers_stops_all_at_one_step(tmp_path, nu
     def stop():
         def send(step):
             if dist.get_rank() == 1 and step.context.place == (0, 2):
-                assert len(workers := psutil.Process().children()) == 1
+                workers = psutil.Process().children()
+                assert len(workers) == 1
                 for process in (*workers, psutil.Process()):
                     process.send_signal(number)
 
