@@ -99,12 +99,12 @@ def _arguments(words: Sequence[str] | None) -> argparse.Namespace:
         platformdirs.user_cache_path("cltoolkit-peers"),
     )
     add("--fashion-mnist", Path(debian), "its IDX files", type=Path, metavar="FOLDER")
-    add("--cache", cache, "for 10 GB of generated data", type=Path, metavar="FOLDER")
+    add("--cache", cache, "for 8 GB of generated data", type=Path, metavar="FOLDER")
     add("--output", Path("runs/peers"), "for the results and logs", type=Path, metavar="FOLDER")
     add(
         "--rounds", None, "timed rounds (default: 5 of loaders, 3 experiments)", type=_positive(int)
     )
-    add("--seconds", 0.4, "a loader's turn; twice this on L", type=_positive(float))
+    add("--seconds", 0.3, "a loader's turn; twice this on L", type=_positive(float))
     add("--limit", 90, "seconds until a contender is said to hang", type=_positive(float))
     args = parser.parse_args(words)
 

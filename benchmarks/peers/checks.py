@@ -63,7 +63,8 @@ def _check_padded_crops(x: torch.Tensor, images: list[np.ndarray], padding: int)
 
 def _check_resized_crops(x: torch.Tensor, expected: torch.Tensor, images: list[np.ndarray]) -> None:
     """Rows are as far from their whole images, mirrored or not, as torchvision's crops are."""
-    planar = (torch.from_numpy(image).permute(2, 0, 1).float() for image in images)
+    step = max(len(images[0]) // 64, 1)
+    planar = (torch.from_numpy(image[::step, ::step]).permute(2, 0, 1).float() for image in images)
     whole = torch.stack([adaptive_avg_pool2d(image, 8) for image in planar])
 
     def distance(rows: torch.Tensor) -> float:

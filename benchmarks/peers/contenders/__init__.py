@@ -18,9 +18,10 @@ class Contender:
     module: str
     note: str  # how its work differs from the others'
     arguments: dict[str, Any] = field(default_factory=dict)
-    only: str | None = None  # the one workload that it runs
+    only: tuple[str, ...] | None = None  # the workloads that it runs, if not all
 
 
+_AT_ONE_SIZE = ("S", "M", "L", "L-raw")
 _ALL = [
     Contender(
         "packed",
@@ -36,7 +37,7 @@ _ALL = [
         f"{__name__}.ours",
         "One rank's share of a global batch of 131,072.",
         {"backend": "packed", "world": 1024},
-        only="S",
+        only=("S",),
     ),
     Contender(
         "ours-ffcv",
@@ -44,6 +45,7 @@ _ALL = [
         f"{__name__}.ours",
         "As packed, from .beton files through FFCV's pipeline and JPEG decoder.",
         {"backend": "ffcv"},
+        only=_AT_ONE_SIZE,
     ),
     Contender(
         "ffcv",
@@ -78,6 +80,7 @@ _ALL = [
         f"{__name__}.limit",
         "No loader: all cores copy a ready batch or, on L, only decode whole JPEGs from memory. "
         "A loader that decodes just the cropped region can pass the second.",
+        only=_AT_ONE_SIZE,
     ),
 ]
 LOADERS = {contender.name: contender for contender in _ALL}
