@@ -7,6 +7,9 @@
 set -euo pipefail
 [ $# -ge 2 ] || { echo "usage: $0 NODES HOST[:PORT] [CONFIG] [KEY=VALUE]..." >&2; exit 2; }
 
+# With torchrun's shared store, a machine that joins late is never told the store's address.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+
 exec torchrun \
     --nnodes "$1" \
     --rdzv-backend c10d \

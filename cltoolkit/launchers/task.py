@@ -69,6 +69,7 @@ class _Attempt:
 
     def run(self) -> None:
         faulthandler.enable()
+        signal.signal(signal.SIGCONT, signal.SIG_DFL)  # submitit's handler only fills the log
         self._handle_signals(self._stop_at_once)
         try:
             self._check_start()

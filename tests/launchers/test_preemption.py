@@ -76,6 +76,17 @@ def test_a_stopped_job_goes_on_and_ends_with_the_unbroken_weights(
 
 
 @long
+@pytest.mark.parametrize("event", [preempt, requeue])
+def test_a_slow_step_has_until_the_kill_to_save(event, trouble):
+    trouble((11, 1, "linger"))
+    submission = cl.submit("config.toml", cluster=TWO_NODES)
+    until(mark("linger-11").exists)
+    event(submission.jobs[0])
+
+    assert submission.results()[0]["resumed_from_step"] >= 11
+
+
+@long
 def test_a_job_too_busy_to_save_is_requeued_before_its_limit(trouble):
     trouble((7, 0, "hang"))
     profile = ONE_NODE | {"signal_seconds": 2}

@@ -52,6 +52,12 @@ def wait_for_signal():
         time.sleep(0.05)
 
 
+def linger():
+    """As a slow step would, take some of the time between SIGTERM and SIGKILL."""
+    wait_for_signal()
+    time.sleep(8)
+
+
 def hang_for_ever():
     while True:
         time.sleep(1)
@@ -63,6 +69,7 @@ def crash():
 
 ACTIONS = {
     "wait": wait_for_signal,
+    "linger": linger,
     "hang": hang_for_ever,
     "crash": crash,
     "die": lambda: os.kill(os.getpid(), signal.SIGKILL),

@@ -1,0 +1,104 @@
+"""The torchrun scripts, on one machine and across network namespaces that stand for two."""
+
+import os
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+
+from cltoolkit.base.run_files import read_metrics
+from tests import parts
+from tests.launchers.experiment import (
+    ROOT,
+    STEPS,
+    assert_same_weights,
+    loaders,
+    mark,
+    results,
+    run,
+    tuned_loader,
+    until,
+)
+
+pytestmark = [pytest.mark.usefixtures("project"), pytest.mark.timeout(900)]
+ADDRESSES = "10.77.0.1", "10.77.0.2"
+SETTINGS = "config.toml", "checkpoint.every_steps=5"
+
+
+def kill_with_children(process):
+    if process.poll() is None:
+        for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]:
+            member.kill()
+    process.wait()
+
+
+@pytest.fixture
+def start_node(monkeypatch):
+    """Starts torchrun on one of two hosts, each with its own name and network, joined by a wire."""
+    can = subprocess.run("unshare --net --uts ip link", shell=True, capture_output=True)
+    parts.require(can.returncode == 0, "apt-get install iproute2, and be root")
+    monkeypatch.setenv("NPROC", "1")
+    with ExitStack() as stack:
+        hosts = []
+        for address in ADDRESSES:
+            script = f"hostname {address} && ip link set lo up && echo ready && exec sleep infinity"
+            host = subprocess.Popen(["unshare", "-nu", "sh", "-c", script], stdout=subprocess.PIPE)
+            stack.enter_context(host)
+            stack.callback(host.kill)
+            assert host.stdout.readline() == b"ready\n"
+            hosts.append(["nsenter", "-n", "-u", "--target", str(host.pid)])
+        wire = f"ip link add name eth0 type veth peer name eth0 netns {host.pid}"
+        run(*hosts[0], "sh", "-c", wire)
+        for host, address in zip(hosts, ADDRESSES, strict=True):
+            run(*host, "sh", "-c", f"ip address add {address}/24 dev eth0 && ip link set eth0 up")
+
+        def start(number, nodes, cpus=None):
+            mask = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cpus]))
+            script = ROOT / "launch/torchrun_nodes.sh", nodes, ADDRESSES[0], *SETTINGS
+            process = subprocess.Popen([*hosts[number], "taskset", "--cpu-list", mask, *script])
+            stack.callback(kill_with_children, process)
+            return process
+
+        yield start
+
+
+def test_two_nodes_tune_their_own_loaders_and_resume_after_a_worker_dies(
+    start_node, trouble, unbroken
+):
+    trouble((12, 1, "die"))
+    nodes = [start_node(0, "2", cpus=1), start_node(1, "2", cpus=2)]
+
+    assert [node.wait() for node in nodes] == [0, 0]
+    assert (results()["world_size"], results()["resumed_from_step"]) == (2, 10)
+    assert_same_weights("run", unbroken)
+    assert loaders() == [tuned_loader(1), tuned_loader(min(2, len(os.sched_getaffinity(0))))]
+
+
+@pytest.mark.long
+def test_a_node_joins_after_a_restart_and_leaves_again(start_node, trouble, monkeypatch):
+    monkeypatch.setenv("PET_RDZV_CONF", "last_call_timeout=2")
+    trouble((2, 0, "die"), (6, 0, "wait"), (12, 1, "hang"))
+    first = start_node(0, "1:2")
+    until(mark("wait-6").exists)
+    second = start_node(1, "1:2")
+    until(mark("hang-12").exists)
+    kill_with_children(second)
+
+    assert first.wait() == 0
+    assert [mark(name).read_text() for name in ("wait-6", "hang-12")] == ["1", "2"]
+    finished = results()
+    assert (finished["world_size"], finished["steps"]) == (1, STEPS)
+    assert finished["resumed_from_step"] == 10
+    on_two = [row["step"] for row in read_metrics(Path("run")) if row["attempt"] == 3]
+    assert min(on_two) > 6  # the first node saved when the second came
+
+
+def test_the_local_script_resumes_after_a_worker_dies(trouble, unbroken, monkeypatch):
+    monkeypatch.setenv("NPROC", "2")
+    trouble((7, 0, "die"))
+    run(ROOT / "launch/torchrun_local.sh", *SETTINGS)
+
+    assert results()["resumed_from_step"] == 5
+    assert_same_weights("run", unbroken)
