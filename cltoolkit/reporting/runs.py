@@ -14,6 +14,7 @@ from cltoolkit.base.errors import InputError
 from cltoolkit.base.run_files import CONFIG, FAILURE, RESULTS, RUN
 
 SWEEP = "sweep.json"
+SNAPSHOT = "jobs/*/code"  # a submission's copy of the user's folder, which may hold older runs
 RATE, WAIT = "throughput/images_per_second", "throughput/data_wait_share"
 _NEEDED_RESULTS = ("final_accuracy", "accuracy_matrix", "evaluated_after", "seen")
 
@@ -71,7 +72,7 @@ def _find(folder: Path, visited: set[Path]) -> dict[Path, list[str]]:
             found[folder] = []
         else:
             for child in sorted(folder.iterdir()):
-                if child.is_dir() and not child.name.startswith("."):
+                if child.is_dir() and not child.match(".*") and not child.match(SNAPSHOT):
                     found |= _find(child, visited)
         listed = (run_files.read_json(folder / SWEEP) or {"runs": []})["runs"]
         return found | {folder / run["folder"]: list(run["overrides"]) for run in listed}

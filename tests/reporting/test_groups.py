@@ -128,6 +128,12 @@ def test_links_to_runs_are_followed_once(tmp_path):
     assert [run.name for run in read_report(chosen).runs] == ["a"]
 
 
+def test_runs_in_a_submissions_snapshot_of_the_code_are_left_out(tmp_path):
+    write_run(tmp_path / "seed=0")
+    write_run(tmp_path / "jobs" / "001" / "code" / "0-project" / "old")
+    assert [run.name for run in read_report(tmp_path).runs] == ["seed=0"]
+
+
 def test_a_folder_without_runs_is_refused(tmp_path):
     with pytest.raises(InputError, match="holds no runs"):
         read_report(tmp_path)
