@@ -12,6 +12,7 @@ import pytest
 import cltoolkit as cl
 from cltoolkit.launchers import status, sweeps
 from cltoolkit.launchers.profile import load_profile
+from cltoolkit.launchers.records import Record
 from tests.launchers.experiment import (
     AWKWARD,
     ONE_NODE,
@@ -160,6 +161,20 @@ def test_without_slurm_a_script_is_printed_but_not_submitted(monkeypatch):
         assert f"#SBATCH --{option}\n" in script
     with pytest.raises(cl.InputError, match="Submit from a login node"):
         cl.submit("config.toml", cluster=profile)
+
+
+def test_status_reads_a_run_that_was_not_submitted_or_was_copied_off_the_cluster(
+    project, monkeypatch
+):
+    Path("run.json").write_text("{}")
+    assert states(project) == ["stopped"]
+    Path("failure.txt").write_text("Rank 1: KeyError()\n\nTraceback")
+    [found] = status.statuses([project])
+    assert (found.state, found.reason) == ("failed", "Rank 1: KeyError()")
+
+    Record("7", "name", "jobs/001", None, {}).write(project)
+    monkeypatch.setenv("PATH", "")
+    assert states(project) == ["unknown"]
 
 
 def test_status_names_a_folder_that_is_no_run():

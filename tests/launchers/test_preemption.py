@@ -47,6 +47,17 @@ def slurm_says(job):
     return run("squeue", "--noheader", "--states=all", "--jobs", job, "--format=%T").strip()
 
 
+def final_state(job):
+    until(lambda: slurm_says(job) not in ("PENDING", "RUNNING", "COMPLETING", "REQUEUED"))
+    return slurm_says(job)
+
+
+def sbatch_template(setting):
+    sizes = "--nodes=2", "--ntasks-per-node=1", "--gpus-per-node=1", "--cpus-per-task=1"
+    script = ROOT / "slurm/train.sbatch", "config.toml", setting
+    return run("sbatch", "--parsable", "--partition=grace", *sizes, *script).strip()
+
+
 def checkpoints():
     return [int(path.stem[5:]) for path in sorted(Path("run/checkpoints").iterdir())]
 
@@ -214,17 +225,24 @@ def test_the_plain_sbatch_template_trains_and_goes_on_after_a_stop(
     event, ending, trouble, unbroken, project
 ):
     trouble(*[(11, 0, "wait")] * (event is not None))
-    sizes = "--nodes=2", "--ntasks-per-node=1", "--gpus-per-node=1", "--cpus-per-task=1"
-    script = ROOT / "slurm/train.sbatch", "config.toml", f"output={project / 'run'}"
-    job = run("sbatch", "--parsable", "--partition=grace", *sizes, *script).strip()
+    job = sbatch_template(f"output={project / 'run'}")
     if event is not None:
         until(mark("wait-11").exists)
         event(job)
-    until(lambda: slurm_says(job) not in ("PENDING", "RUNNING", "COMPLETING", "REQUEUED"))
 
-    assert slurm_says(job) == ending, subprocess.getoutput("cat slurm-*.out")
+    assert final_state(job) == ending, subprocess.getoutput("cat slurm-*.out")
     if ending == "CANCELLED":
         assert 11 <= checkpoints()[-1] < STEPS
     else:
         assert (results()["resumed_from_step"] >= 11) == (event is not None)
         assert_same_weights("run", unbroken)
+
+
+@long
+@pytest.mark.parametrize(("action", "ending"), [("crash", "FAILED"), ("hang", "COMPLETED")])
+def test_the_plain_sbatch_template_requeues_a_stall_but_not_a_crash(action, ending, trouble):
+    trouble((3, 1, action))
+    job = sbatch_template("train.stall_minutes=0.5")
+
+    assert final_state(job) == ending, subprocess.getoutput("cat slurm-*.out")
+    assert f"Restarts={int(action == 'hang')}" in run("scontrol", "show", "job", job)
