@@ -5,10 +5,13 @@ from statistics import fmean, stdev
 from types import SimpleNamespace
 
 import pytest
+import torch
+from torch.nn import functional
 
 from cltoolkit.experiment.build import build_strategy
 from cltoolkit.experiment.config import load_config
 from tests.data.layouts import write_idx
+from tests.strategies.test_closed_forms import gradient_of, steps_of
 
 PROJECT = Path(__file__).parents[1]
 CONFIGS = PROJECT / "benchmarks" / "published"
@@ -89,3 +92,17 @@ def test_a_bad_argument_is_refused_before_any_run(run, tmp_path, capsys, argumen
         run(*arguments)
     assert message in capsys.readouterr().err
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(("name", "divisor"), [("lwf", 1), ("averaged_lwf:AveragedLwF", 6)])
+def test_the_lwf_rows_have_van_de_ven_and_tolias_loss(name, divisor):
+    config = load_config(CONFIGS / "hsu-class" / "lwf.toml", [f"strategy.name={name}"])
+    trace, _ = steps_of(build_strategy(config.strategy, "strategy"), experiences=3)
+    third = [entry[1:] for entry in trace if entry[0] == 2]
+    teacher = third[0][1]
+    for step, model, applied in third:
+        logits, old = model(step.x), (teacher(step.x)[:, :4] / 2).softmax(1).detach()
+        current = functional.cross_entropy(logits, step.y)
+        replay = 4 * functional.cross_entropy(logits[:, :6] / 2, functional.pad(old, (0, 2)))
+        loss = current / 3 + (1 - 1 / 3) * replay / divisor
+        torch.testing.assert_close(applied / 3, gradient_of(model, loss))
