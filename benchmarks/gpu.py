@@ -51,6 +51,7 @@ CASES = [
 
 
 def model_of(case: Case) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+    torch.compiler.reset()
     shape = (3, case.side, case.side)
     small = case.model == "resnet18"
     model = (

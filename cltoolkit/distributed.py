@@ -11,7 +11,8 @@ import sys
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -63,6 +64,8 @@ def pick_device(kind: str = "auto") -> torch.device:
         raise InputError('train.device is "cuda", but torch finds no GPU. Use "auto" or "cpu".')
     if kind == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
+    if "LOCAL_RANK" not in os.environ:  # the user has chosen, if anyone has
+        return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cuda", device_index(local_rank(), torch.cuda.device_count()))
 
 
@@ -76,7 +79,8 @@ def start(kind: str = "auto") -> torch.device:
     store, own_rank, size = next(dist.rendezvous("env://", timeout=timedelta(minutes=30)))
     store = _unused_part(store, own_rank, size)
     backend = _backend(device, store, own_rank, size)
-    dist.init_process_group(backend, store=store, rank=own_rank, world_size=size, timeout=TIMEOUT)
+    with _connecting():
+        dist.init_process_group(backend, None, TIMEOUT, size, own_rank, store)
     atexit.register(_leave_at_exit)
     return device
 
@@ -110,6 +114,19 @@ def _backend(device: torch.device, store: dist.Store, own_rank: int, size: int) 
     return "nccl" if len(cards) == size and b"cpu" not in cards else "gloo"
 
 
+@contextmanager
+def _connecting() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "connectFullMesh" not in str(error):
+            raise
+        raise InputError(
+            f"The ranks cannot reach each other over gloo ({error}). It uses the address of each "
+            "host's name: set GLOO_SOCKET_IFNAME to the network that the nodes share, such as ib0."
+        ) from None
+
+
 def _leave_at_exit() -> None:
     # After a crash, NCCL would wait here for ranks that are still training.
     if not hasattr(sys, "last_value"):
@@ -127,7 +144,8 @@ def _host_group() -> Any:
         return None
     world = dist.group.WORLD
     if world not in _host_groups:
-        _host_groups[world] = dist.new_group(backend="gloo", timeout=TIMEOUT)
+        with _connecting():
+            _host_groups[world] = dist.new_group(backend="gloo", timeout=TIMEOUT)
     return _host_groups[world]
 
 

@@ -13,6 +13,8 @@ import torch
 from torchvision.transforms import v2
 
 from cltoolkit import benchmarks, data, models
+from cltoolkit.base.console import log
+from cltoolkit.base.errors import InputError
 from cltoolkit.base.run_files import read_metrics
 from cltoolkit.launchers.processes import RankDiedError, on_ranks
 from cltoolkit.strategies import Strategy
@@ -28,13 +30,22 @@ _KILLS = (0.5, 0.8)  # shares of the run
 
 def check_strategy(
     make_strategy: Callable[[], Strategy], *, ranks: int = 2, tolerance: float = 1e-3, **train: Any
-) -> Outcome:
+) -> None:
     """Raise AssertionError unless the strategy is right on several ranks, and after a kill.
 
     It trains a small MLP on generated images, in real processes. Weights and buffer must match on
     one rank and on `ranks`, to `tolerance`; and exactly after SIGKILL and a resume. `train` holds
-    further arguments for `Trainer`. Returns the weights, buffer and accuracies, by name.
+    further arguments for `Trainer`.
     """
+    if not callable(make_strategy):
+        raise InputError("check_strategy trains several times. Pass a class, or lambda: Yours().")
+    checked_outcome(make_strategy, ranks, tolerance, train)
+
+
+def checked_outcome(
+    make_strategy: Callable[[], Strategy], ranks: int, tolerance: float, train: Mapping[str, Any]
+) -> Outcome:
+    """The weights, buffer and accuracies, once they have passed the check."""
     with tempfile.TemporaryDirectory() as name:
         folder, run = Path(name), partial(_train, make_strategy, train)
         (alone,) = on_ranks(1, partial(run, None))
@@ -64,6 +75,7 @@ def _train(
         if last_row and all(row[key] == last_row[key] for key in ("experience", "step")):
             os.kill(os.getpid(), signal.SIGKILL)
 
+    log.setLevel("WARNING")
     torch.manual_seed(0)
     model, strategy = models.mlp(_SHAPE, _CLASSES, hidden=[24]), make_strategy()
     own: dict[str, Any] = {"batch_size": 10, "epochs": 2, "device": "cpu", "log_every": 1}

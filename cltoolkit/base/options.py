@@ -91,7 +91,13 @@ class WandbOptions(Section):
 def without_none(settings: Mapping[str, Any]) -> dict[str, Any]:
     """`settings` as TOML can hold them: it has no null, so unset keys are left out."""
     present = ((key, value) for key, value in settings.items() if value is not None)
-    return {key: without_none(v) if isinstance(v, Mapping) else v for key, v in present}
+    return {key: _without_none(value) for key, value in present}
+
+
+def _without_none(value: Any) -> Any:
+    if isinstance(value, list):
+        return ["none" if part is None else _without_none(part) for part in value]
+    return without_none(value) if isinstance(value, Mapping) else value
 
 
 SectionType = TypeVar("SectionType", bound=BaseModel)
@@ -113,7 +119,7 @@ def parse(
         for problem in error.errors():
             key, owner = _locate(section, problem["loc"])
             where = f"{key}{origin(key) if callable(origin) else origin}".strip()
-            problems.setdefault(key, _explain(problem, where, owner))
+            problems.setdefault(key, _explain(problem, where, owner, section))
         raise InputError("\n".join(problems.values())) from None
 
 
@@ -132,13 +138,24 @@ def _locate(section: type[BaseModel], location: tuple[Any, ...]) -> tuple[str, t
     return ".".join(names), owner
 
 
-def _explain(problem: Mapping[str, Any], where: str, owner: type[BaseModel]) -> str:
+def _explain(
+    problem: Mapping[str, Any], where: str, owner: type[BaseModel], top: type[BaseModel]
+) -> str:
     if problem["type"] == "extra_forbidden":
-        return f"{where} is not a setting. {suggestion(problem['loc'][-1], owner.model_fields)}"
+        key = problem["loc"][-1]
+        for table, field in top.model_fields.items():
+            if key != "name" and key in getattr(field.annotation, "model_fields", ()):
+                return f"{where} is not a setting. Did you mean {table}.{key}?"
+        return f"{where} is not a setting. {suggestion(key, owner.model_fields)}"
     if problem["type"] == "missing":
         return f"{where} is missing. Add it."
     if problem["type"] == "value_error":
         return f"{where}: {problem['ctx']['error']}"
     if problem["type"] == "model_type":
-        return f"{where} is {problem['input']!r}. It should be a table of settings."
+        key, value = problem["loc"][-1], problem["input"]
+        has_name = "name" in getattr(owner.model_fields[key].annotation, "model_fields", ())
+        example = f", as in {key}.name={value}" * has_name
+        return f"{where} is {value!r}. It should be a table of settings{example}."
+    if problem["type"] in ("int_type", "float_type") and isinstance(problem["input"], str):
+        return f"{where} is {problem['input']!r}. It should be a number, without quotes."
     return f"{where} is {problem['input']!r}. {problem['msg'].replace('Input', 'It', 1)}."

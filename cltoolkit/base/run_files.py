@@ -16,6 +16,7 @@ CHECKPOINTS = "checkpoints"
 MODEL = "model.pt"
 RESULTS = "results.json"  # written last, so it marks a finished run
 FAILURE = "failure.txt"  # why the last attempt failed
+SWEEP = "sweep.json"  # beside the run folders of a sweep; it lists them
 
 
 def read_json(path: Path) -> dict[str, Any] | None:

@@ -53,7 +53,8 @@ class Benchmark:
             is_whole = isinstance(result, Experience)
             yield result if is_whole else replace(experience, train=as_images(result))
 
-        return self._reshaped(mapped, self.stream.length)
+        # The function may change the test sets.
+        return replace(self._reshaped(mapped, self.stream.length), all_tests=None)
 
     def with_validation(
         self, fraction: float, *, balanced: bool = False, as_test: bool = False, seed: int = 0

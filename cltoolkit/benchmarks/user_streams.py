@@ -51,10 +51,14 @@ def from_stream(
             f"There are {len(tests)} test sets for {length} experiences. Give one each."
         )
     started = False
+    last_test: Any = None, None  # as given, and as Images. One that comes again is evaluated once.
 
     def as_experience(number: int, given: Any) -> Experience:
+        nonlocal last_test
         if isinstance(given, tuple) and len(given) == 2 and test is None:
-            return Experience(as_images(given[0]), as_images(given[1]))
+            if given[1] is not last_test[0]:
+                last_test = given[1], as_images(given[1])
+            return Experience(as_images(given[0]), last_test[1])
         if listed and number >= len(tests):
             raise InputError(f"Experience {number} has no test set: only {len(tests)} were given.")
         own_test = tests[number if listed else 0] if tests else None

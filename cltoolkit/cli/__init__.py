@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import re
 import sys
+import traceback
 from typing import NoReturn
 
 import typer
@@ -23,27 +25,37 @@ for command in (
 ):
     app.command()(command)
 
+_DEAD_WORKER = re.compile("DataLoader worker (has died|.*(exited unexpectedly|is killed))")
+
 
 def main() -> None:
     try:
         app(prog_name="cltoolkit")
     except InputError as error:
-        shared = os.environ.get("CLTOOLKIT_ERROR_FILE") if "RANK" in os.environ else None
-        if shared is None:
-            _fail(str(error))
-        with contextlib.suppress(FileExistsError), open(shared, "x", encoding="utf-8") as file:
-            file.write(str(error))
-        _fail(None)
-    except RuntimeError as error:
-        if "RANK" not in os.environ or "by peer" not in str(error):
+        _fail(str(error))
+    except Exception as error:
+        if _DEAD_WORKER.search(str(error)):
+            _fail(
+                "A loader worker has died. If memory ran out, lower loader.workers. Run the same "
+                "command again to go on from the last checkpoint."
+            )
+        if "RANK" not in os.environ:
             raise
-        quiet = "CLTOOLKIT_ERROR_FILE" in os.environ
-        _fail(None if quiet else f"Rank {os.environ['RANK']} stops, since another rank has ended.")
+        rank = f"Rank {os.environ['RANK']}"
+        if isinstance(error, RuntimeError) and "by peer" in str(error):
+            _fail(f"{rank} stops, since another rank has ended.", is_cause=False)
+        traceback.print_exception(error)
+        _fail(f"{rank} failed with {error!r}")
 
 
-def _fail(message: str | None) -> NoReturn:
-    if message is not None:
+def _fail(message: str, is_cause: bool = True) -> NoReturn:
+    """Under --nproc, the first rank with a cause leaves it for the launcher to print."""
+    shared = os.environ.get("CLTOOLKIT_ERROR_FILE") if "RANK" in os.environ else None
+    if shared is None:
         sys.stderr.write(f"error: {message}\n")
+    elif is_cause:
+        with contextlib.suppress(FileExistsError), open(shared, "x", encoding="utf-8") as file:
+            file.write(message)
     if "RANK" in os.environ and "torch.distributed" in sys.modules:
         sys.stdout.flush()
         sys.stderr.flush()

@@ -77,6 +77,8 @@ def as_images(dataset: Any) -> Images:
     if isinstance(dataset, arrays) or not (
         isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
     ):
+        if hasattr(dataset, "dataset"):  # a DataLoader, or an experience of Avalanche's
+            raise InputError(f"A {type(dataset).__name__} is not a dataset. Pass its `.dataset`.")
         raise InputError(
             f"A {type(dataset).__name__} is not a dataset. Use cltoolkit.data.from_arrays, "
             "cltoolkit.data.image_folder, or a map-style torch dataset of (x, y)."

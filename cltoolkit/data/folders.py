@@ -129,6 +129,10 @@ def _bad_rows(source: FileSource, cache: Path) -> list[int]:
             rows = range(start, min(start + _CHECK_BLOCK, len(source)))
             bad += [row for row, failed in zip(rows, pool.map(is_bad, rows), strict=True) if failed]
             show(f"Checking {source.root.name}", rows.stop, len(source), "")
-    verdict.parent.mkdir(parents=True, exist_ok=True)
-    files.write_text(verdict, json.dumps(bad))
+    try:
+        verdict.parent.mkdir(parents=True, exist_ok=True)
+        files.write_text(verdict, json.dumps(bad))
+    except OSError as error:
+        why = f"{verdict.parent} cannot be written ({error.strerror})"
+        say(f"{why}, so the files are checked again at each start.", logging.WARNING)
     return bad

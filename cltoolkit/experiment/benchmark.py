@@ -1,10 +1,12 @@
 """The benchmark that a config describes."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
 from cltoolkit import benchmarks
 from cltoolkit.base import files
+from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError
 from cltoolkit.benchmarks import Benchmark
 from cltoolkit.benchmarks.benchmark import transforms_for
@@ -14,19 +16,18 @@ from cltoolkit.experiment.schema import BenchmarkSection, Config, is_import_path
 from cltoolkit.experiment.transforms import build_transforms
 
 _SCENARIO_KEYS = ("class_order", "first_classes", "blur", "visits")
+_TRANSFORM_KEYS = ("eval_transform", "image_size", "pad", "normalize", "mean", "std")
 
 
 def build_benchmark(config: Config) -> Benchmark:
     section = config.benchmark
-    if section.stream is not None:
-        benchmark = _users_stream(config, section.stream)
-    elif section.dataset in named.CORE50:
-        benchmark = _core50(config)
+    if section.stream is not None or section.dataset in named.CORE50:
+        _say_unused(section, ("scenario", "experiences", *_SCENARIO_KEYS), "its own experiences")
+        benchmark = _users_stream(config, section.stream) if section.stream else _core50(config)
     else:
         train, test = _splits(config)
         scenario = getattr(benchmarks, section.scenario.replace("-", "_"))
-        defaults = {key: BenchmarkSection.model_fields[key].default for key in _SCENARIO_KEYS}
-        chosen = {k: v for k, default in defaults.items() if (v := getattr(section, k)) != default}
+        chosen = section.model_dump(include=set(_SCENARIO_KEYS), exclude_defaults=True)
         if not isinstance(section.experiences, int) and scenario in (
             benchmarks.permuted,
             benchmarks.new_instances,
@@ -46,7 +47,15 @@ def build_benchmark(config: Config) -> Benchmark:
         examples = examples_of(benchmark)
         training, evaluation = transforms_for(*build_transforms(config, examples), examples)
         benchmark = replace(benchmark, transform=training, eval_transform=evaluation)
+    else:
+        _say_unused(section, _TRANSFORM_KEYS, "its own transform")
     return _reshaped(benchmark, section, config.seed)
+
+
+def _say_unused(section: BenchmarkSection, keys: tuple[str, ...], has: str) -> None:
+    if unused := section.model_dump(include=set(keys), exclude_defaults=True):
+        listed = ", ".join(f"benchmark.{key}" for key in unused)
+        say(f"This benchmark has {has}, so it does not use {listed}.", logging.WARNING)
 
 
 def examples_of(benchmark: Benchmark) -> Images:
@@ -73,7 +82,8 @@ def _reshaped(benchmark: Benchmark, section: BenchmarkSection, seed: int) -> Ben
 
 def _users_part(config: Config, path: str, key: str) -> Any:
     section = config.benchmark
-    offered = {"seed": config.seed} | ({"root": section.root} if section.root else {})
+    offered: dict[str, Any] = {"seed": config.seed, "keep_past": section.keep_past}
+    offered |= {"root": section.root} if section.root else {}
     return imports.construct(imports.load(path, key), "benchmark", {}, section.args, offered)
 
 
@@ -81,7 +91,11 @@ def _users_stream(config: Config, path: str) -> Benchmark:
     made = _users_part(config, path, "benchmark.stream")
     if not isinstance(made, Benchmark):
         return benchmarks.from_stream(made, keep_past=config.benchmark.keep_past)
-    made.stream.keep_past &= config.benchmark.keep_past
+    if made.stream.keep_past and not config.benchmark.keep_past:
+        raise InputError(
+            f"benchmark.keep_past is false, but the benchmark from {path} keeps its past. Give "
+            "that function a keep_past argument, and pass it on."
+        )
     return made
 
 

@@ -50,7 +50,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(
-            f'{path} is not valid TOML: {error}. Write key = value, with text in "straight quotes".'
+            f"{path} is not valid TOML: {error}. Write key = value, with plain spaces, and "
+            'text in "straight quotes".'
         ) from None
 
 

@@ -16,7 +16,7 @@ from cltoolkit.base.errors import InputError, suggestion
 def load(path: str, key: str) -> Any:
     """The object at `module:name` or `folder/file.py:name`. `key` is the setting that names it."""
     module, _, name = path.rpartition(":")
-    folder = os.getcwd()
+    folder, found = os.getcwd(), None
     if module.endswith(".py"):
         found = next(
             (p for base in (folder, *sys.path) if (p := Path(base, module)).is_file()), None
@@ -33,6 +33,10 @@ def load(path: str, key: str) -> Any:
             f"{key} is {path}, but importing it fails: {error}. Put the module beside the config "
             "or in the working folder, or install it."
         ) from None
+    if found is not None and not found.samefile(imported.__file__ or folder):
+        raise InputError(
+            f"{key} is {path}, but the module {module} is {imported.__file__}. Rename your file."
+        )
     try:
         return reduce(getattr, name.split("."), imported)
     except AttributeError:
@@ -53,6 +57,8 @@ def construct(
 
     So one config, or one sweep, can serve methods that have different settings.
     """
+    if not callable(make):
+        raise InputError(f"{key} names a {type(make).__name__}. Name a class or a function.")
     # A class's own signature may be that of its __new__, which takes anything.
     signature = inspect.signature(partial(make.__init__, None) if inspect.isclass(make) else make)
     takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
@@ -66,9 +72,8 @@ def construct(
                 f"{suggestion(name, signature.parameters or ['(it takes none)'])}"
             )
     taken = {name: value for name, value in (offered or {}).items() if name in signature.parameters}
-    taken |= {name: value for name, value in settings.items() if name not in unused} | dict(
-        arguments
-    )
+    taken |= {name: value for name, value in settings.items() if name not in unused}
+    taken |= arguments
     try:
         signature.bind(**taken)
     except TypeError as error:

@@ -28,7 +28,8 @@ def pack(config: Config) -> list[Store]:
     """Build the stores that are missing or stale, and return all that the run will read."""
     benchmark = build_benchmark(config)
     options = benchmark.loader_options(config.loader).model_copy(update={"stage_dir": None})
-    engine, stores = Engine(options, torch.device("cpu"), quiet=True), {}
+    engine = Engine(options, torch.device("cpu"), quiet=True)
+    stores: dict[Store | None, None] = {}
     for images, pipelines in _datasets(benchmark):
         engine.prepare(images, pipelines)
         stores |= dict.fromkeys(map(engine.readers.store_of, images.sources))

@@ -43,6 +43,8 @@ def _one_of(choices: Collection[str], or_else: str | None = None) -> BeforeValid
             if letters(choice) == letters(value):
                 return choice
         other = " Or give your own, as module:name." if or_else else ""
+        if choices is named.MODELS:
+            other = f" Or write torchvision/{value}, timm/{value}, or your own as module:name."
         raise ValueError(f"{value!r} is not known. {suggestion(value, choices)}{other}")
 
     return BeforeValidator(check)
@@ -69,7 +71,7 @@ class BenchmarkSection(Section):
     skip_bad: bool = False
 
     scenario: Annotated[str, _one_of(SCENARIOS)] = "class-incremental"
-    experiences: Count | list[int] = 5
+    experiences: Count | list[int] | list[float] = 5
     class_order: Literal["sorted", "random"] | list[int] = "sorted"
     first_classes: Count | None = None
     blur: Share = 0
@@ -95,7 +97,7 @@ class BenchmarkSection(Section):
     def _is_complete(self) -> Self:
         usual = named.DATASETS.get(self.dataset)
         if self.stream is None and usual and usual.needs_root and self.root is None:
-            raise ValueError(f"{self.dataset} is not downloaded. Set benchmark.root to its folder.")
+            raise ValueError(f"{self.dataset} reads your files. Set benchmark.root to its folder.")
         if self.dataset == "fashion-mnist-sample" and self.root and self.stream is None:
             raise ValueError(
                 "root is set, but dataset is the embedded sample. Set benchmark.dataset."
@@ -120,6 +122,8 @@ class Part(Section):
     @classmethod
     def _collect_arguments(cls, values: Any) -> Any:
         if not isinstance(values, dict) or not is_import_path(values.get("name")):
+            return values
+        if not isinstance(values.get("args", {}), dict):
             return values
         own = {key: value for key, value in values.items() if key not in cls.model_fields}
         known = {key: value for key, value in values.items() if key in cls.model_fields}
@@ -166,7 +170,7 @@ class TrainSection(TrainOptions):
 
 
 class Config(Section):
-    seed: Natural = 0
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     output: PathText = "runs/default"
     benchmark: BenchmarkSection = Field(default_factory=BenchmarkSection)
     model: ModelSection = Field(default_factory=ModelSection)

@@ -50,6 +50,10 @@ def build_transforms(config: Config, examples: Images) -> tuple[Transform | None
         [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)] if len(shape) == 3 else []
     )
     if section.normalize and section.mean is not None and section.std is not None:
+        if not {len(section.mean), len(section.std)} <= {1, shape[0]}:
+            raise InputError(
+                f"Give benchmark.mean and benchmark.std one value per channel: {shape[0]}."
+            )
         end.append(v2.Normalize(section.mean, section.std))
     elif section.normalize and usual is not None:
         end.append(v2.Normalize(*(_for_channels(values, shape[0]) for values in usual[:2])))

@@ -127,7 +127,7 @@ def _check_folder(folder: Path, is_sweep: bool, profile: Profile | None) -> None
         )
     if is_sweep and any(os.path.exists(folder / name) for name in (RECORD, run_files.RUN)):
         raise InputError(f"{folder} holds a single run. Give the sweep its own: output=FOLDER.")
-    if not is_sweep and os.path.exists(folder / sweeps.SWEEP):
+    if not is_sweep and os.path.exists(folder / run_files.SWEEP):
         raise InputError(f"{folder} holds a sweep. Repeat its --sweep, or choose another output.")
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from cltoolkit.base import files, run_files
 from cltoolkit.base.errors import InputError
+from cltoolkit.base.run_files import SWEEP
 from cltoolkit.experiment.config import parse_value
 
-SWEEP = "sweep.json"
 _LONGEST_NAME = 150
 # A quoted value, or any one character. An apostrophe inside a word quotes nothing.
 _TOKEN = re.compile(r"""(?<![^\s,\[{=])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", re.DOTALL)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cltoolkit.base.errors import InputError
 
-ERROR_FILE = "CLTOOLKIT_ERROR_FILE"  # the first rank to meet a user's mistake writes it there
+ERROR_FILE = "CLTOOLKIT_ERROR_FILE"  # the first rank to fail writes the cause there
 
 
 def run_ranks(count: int, arguments: Sequence[str]) -> int:
@@ -18,22 +18,9 @@ def run_ranks(count: int, arguments: Sequence[str]) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    options = [
-        *(
-            "--nproc-per-node",
-            str(count),
-            "--rdzv-backend",
-            "c10d",
-            "--rdzv-endpoint",
-            "127.0.0.1:0",
-        ),
-        *(
-            "--local-addr",
-            "127.0.0.1",
-            "--signals-to-handle",
-            "SIGTERM,SIGINT,SIGHUP,SIGUSR1,SIGUSR2",
-        ),
-    ]
+    options = [f"--nproc-per-node={count}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    options += ["--local-addr=127.0.0.1"]
+    options += ["--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGUSR1,SIGUSR2"]
     logging.disable(logging.CRITICAL)  # its reports only say that a rank has failed
     with tempfile.TemporaryDirectory() as folder:
         error_file = Path(folder) / "error"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -29,6 +29,9 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.id)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("A Batch is not unpacked. Take its fields by name: batch.x, batch.y.")
 
 
 class Job(NamedTuple):

@@ -73,7 +73,10 @@ class DeviceFeed:
 
     def laid_out(self, x: Any) -> Any:
         is_image = isinstance(x, torch.Tensor) and x.ndim == 4
-        return x.contiguous(memory_format=self.layout) if is_image else x
+        if not is_image:
+            return x
+        # With one channel both layouts count as contiguous, and only `to` sets the strides.
+        return x.to(memory_format=self.layout).contiguous(memory_format=self.layout)
 
     def beside_step(self, work: Callable[[], list[Any]]) -> list[Any]:
         """Run `work` on the side stream. What the current stream does next waits for it."""

@@ -17,6 +17,7 @@ from cltoolkit.loading.tuning import Tuning
 
 # Small batches are made several steps at a time, so that Python's share of each is small.
 JOB_BYTES = 8 * 2**20
+GPU_JOB_BYTES = 64 * 2**20  # each job costs copies and launches, which hold up the next step
 MAX_JOB_STEPS = 64
 # Less work than this is done sooner than it is handed to a thread.
 THREAD_BYTES = 2**19
@@ -92,9 +93,10 @@ class PackedBackend:
         # On the CPU the kernels finish the batch. A GPU is sent uint8, and finishes it itself.
         as_float = work.pipelines.is_float and self._feed.device.type == "cpu"
         batch_bytes = work.local_batch_size * 4 * np.prod(self._example_shape(work)).item()
+        job_bytes = JOB_BYTES if self._feed.device.type == "cpu" else GPU_JOB_BYTES
         pending: deque[_Pending] = deque()
         try:
-            for job in work.jobs(min(max(JOB_BYTES // batch_bytes, 1), MAX_JOB_STEPS)):
+            for job in work.jobs(min(max(job_bytes // batch_bytes, 1), MAX_JOB_STEPS)):
                 pending.append(self._start(work, job, as_float))
                 while pending and self._is_due(pending):
                     yield from self._collect(work, pending)

@@ -14,6 +14,8 @@ from cltoolkit.memory.slots import EXPERIENCE, POSITION, Slots
 
 POLICIES = ("class-balanced", "reservoir")
 UPDATES = ("experience", "step", "manual")
+MAX_SIZE = 100_000_000
+_SAVED = ("held", "tally", "totals")
 
 
 class Buffer:
@@ -34,8 +36,10 @@ class Buffer:
                     f"A buffer's {name} cannot be {value!r}. {suggestion(value, choices)}"
                 )
         self.size, self.update = whole_number("buffer_size", size, 1), update
+        if self.size > MAX_SIZE:
+            raise InputError(f"buffer_size is {size}, and the limit is {MAX_SIZE:,}. Lower it.")
         self.slots = Slots.empty(self.size, balanced=policy == "class-balanced")
-        self.stored: dict[str, torch.Tensor] = {}  # each [size, ...]; NaN where nothing is stored
+        self.stored: dict[str, torch.Tensor] = {}  # each [size, ...]; NaN until first stored
         self._earlier = no_images()  # by slot, as they were when this experience began
         self._experience: Experience | None = None
         self._copy: Callable[[Images], Images] | None = None
@@ -147,20 +151,16 @@ class Buffer:
             order = np.zeros(len(self), np.int64)  # slots of the current experience need none
             order[np.concatenate(slots)] = np.arange(sum(map(len, slots)))
             images = join(parts).take(order).compact()
-            self._earlier, self._recovered = (
-                images if self._copy is None else self._copy(images),
-                [],
-            )
+            self._earlier = images if self._copy is None else self._copy(images)
+            self._recovered = []
 
     def state_dict(self) -> dict[str, Any]:
         """Positions in the stream, and stored values; never pixels."""
-        names = ("held", "tally", "totals")
-        return {n: torch.from_numpy(getattr(self.slots, n)) for n in names} | {
-            "stored": self.stored
-        }
+        slots = {name: torch.from_numpy(getattr(self.slots, name)) for name in _SAVED}
+        return slots | {"stored": self.stored}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in ("held", "tally", "totals"):
+        for name in _SAVED:
             setattr(self.slots, name, state[name].cpu().numpy())
         self.stored = state["stored"]
         self._earlier, self._experience, self._recovered = no_images(), None, []

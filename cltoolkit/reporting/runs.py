@@ -11,9 +11,8 @@ from typing import Any
 
 from cltoolkit.base import run_files
 from cltoolkit.base.errors import InputError
-from cltoolkit.base.run_files import CONFIG, FAILURE, RESULTS, RUN
+from cltoolkit.base.run_files import CONFIG, FAILURE, RESULTS, RUN, SWEEP
 
-SWEEP = "sweep.json"
 SNAPSHOT = "jobs/*/code"  # a submission's copy of the user's folder, which may hold older runs
 RATE, WAIT = "throughput/images_per_second", "throughput/data_wait_share"
 _NEEDED_RESULTS = ("final_accuracy", "accuracy_matrix", "evaluated_after", "seen")

@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import nn
 
-from cltoolkit.base.errors import InputError
+from cltoolkit.base.console import say_once
+from cltoolkit.base.errors import InputError, suggestion
 from cltoolkit.benchmarks.stream import Experience, Stream
 from cltoolkit.data.images import Images
 from cltoolkit.memory import Buffer
@@ -46,7 +48,7 @@ class Context(Protocol):
         """A forward pass in float32, which also takes a batch of no rows."""
 
     def features(self, x: torch.Tensor, task: torch.Tensor | None) -> torch.Tensor:
-        """What the model's last linear layer takes."""
+        """What the last linear layer to run takes."""
 
     def masked(self, logits: torch.Tensor) -> torch.Tensor:
         """`logits`, without the classes not seen yet if `mask_unseen` is set."""
@@ -82,6 +84,7 @@ class Strategy:
 
     buffer: Buffer | None = None
     _arguments: dict[str, Any]
+    _has_trained = False
 
     def __new__(cls, *arguments: Any, **named: Any) -> Self:
         # A resume is refused if these differ from the checkpoint's.
@@ -94,6 +97,13 @@ class Strategy:
 
     def __init__(self) -> None:
         pass
+
+    def __init_subclass__(cls) -> None:
+        """Warn of a method that is meant as a hook, and would never be called."""
+        hooks = [name for name, v in vars(Strategy).items() if callable(v) and name[0] != "_"]
+        for name in (name for name, v in vars(cls).items() if callable(v) and name not in hooks):
+            if name.startswith(("before_", "after_")) or get_close_matches(name, hooks, 1, 0.85):
+                say_once(f"{cls.__name__}.{name} is not a hook. {suggestion(name, hooks)}")
 
     def begin_experience(self, context: Context) -> None:
         """Called once, before the experience's first step."""
@@ -124,6 +134,8 @@ class Strategy:
         return rows.context.masked(rows.logits)
 
     def __add__(self, penalty: "Strategy") -> "Strategy":
+        if isinstance(penalty, Combined):
+            return self + penalty.method + penalty.penalty
         return Combined(self, penalty)
 
 

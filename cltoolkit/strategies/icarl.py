@@ -10,7 +10,7 @@ from cltoolkit.base.errors import InputError
 from cltoolkit.data.images import grouped, join
 from cltoolkit.memory import Buffer
 from cltoolkit.strategies.base import Context, Group, Strategy, Tensors
-from cltoolkit.strategies.ncm import class_totals, nearness
+from cltoolkit.strategies.ncm import class_totals, nearness, refuse_tasks
 from cltoolkit.strategies.step import Rows, Step
 
 
@@ -30,6 +30,7 @@ class ICaRL(Strategy):
         self.totals: Tensors = {}
 
     def begin_experience(self, context: Context) -> None:
+        refuse_tasks(self, context)
         if len(context.classes) > self.buffer.size:
             raise InputError(
                 f"iCaRL needs an exemplar per class. Raise buffer_size to {len(context.classes)}."
@@ -43,9 +44,8 @@ class ICaRL(Strategy):
     def loss(self, step: Step) -> torch.Tensor:
         targets = torch.zeros_like(step.logits).scatter_(1, step.y[:, None], 1)
         if self.teacher is not None:
-            targets[:, self.distilled] = self.teacher(step.x, step.task)[
-                :, self.distilled
-            ].sigmoid()
+            before = self.teacher(step.x, step.task)
+            targets[:, self.distilled] = before[:, self.distilled].sigmoid()
         losses = functional.binary_cross_entropy_with_logits(step.logits, targets, reduction="none")
         return step.mean(losses[:, step.context.classes].sum(1))
 

@@ -3,6 +3,7 @@
 import torch
 from torch.nn import functional
 
+from cltoolkit.base.errors import InputError
 from cltoolkit.strategies.base import Context, Group, Strategy, Tensors
 from cltoolkit.strategies.step import Rows
 
@@ -11,11 +12,14 @@ class NCM(Strategy):
     """Predicts the class whose mean feature is nearest. Give it a pretrained model.
 
     Janson et al. 2022, "A Simple Baseline that Questions the Use of Pretrained-Models in Continual
-    Learning". It ignores task labels.
+    Learning".
     """
 
     def __init__(self) -> None:
         self.totals: Tensors = {}
+
+    def begin_experience(self, context: Context) -> None:
+        refuse_tasks(self, context)
 
     def groups(self, context: Context) -> list[Group]:
         return []
@@ -31,6 +35,14 @@ class NCM(Strategy):
             return rows.logits
         counts = self.totals["counts"]
         return nearness(rows.features, self.totals["features"] / counts[:, None], counts > 0)
+
+
+def refuse_tasks(strategy: Strategy, context: Context) -> None:
+    if context.experience.train.tasks.any():
+        raise InputError(
+            f"{type(strategy).__name__} keeps one mean per label, and tasks share their labels. "
+            "Use a scenario without task labels, such as class-incremental."
+        )
 
 
 def class_totals(rows: Rows, features: torch.Tensor | None = None) -> Tensors:

@@ -8,6 +8,7 @@ import torch
 
 from cltoolkit import distributed
 from cltoolkit.base import heartbeat
+from cltoolkit.base.console import say_once
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
 from cltoolkit.benchmarks.benchmark import Benchmark
@@ -20,8 +21,9 @@ from cltoolkit.sampling.sampler import DistributedGroupSampler
 from cltoolkit.strategies.base import Tensors
 from cltoolkit.strategies.step import Columns, Rows, only
 from cltoolkit.training.feed import Feed
-from cltoolkit.training.learner import Learner, padded
+from cltoolkit.training.learner import Learner
 from cltoolkit.training.network import FrozenModel
+from cltoolkit.training.optimizers import padded
 
 
 class TrainingContext:
@@ -40,10 +42,8 @@ class TrainingContext:
         self.model, self.device, self.stream = learner.model, learner.device, benchmark.stream
         self.batch_size = learner.options.batch_size
         self._learner, self._engine, self._seed = learner, engine, seed
-        self._pipelines, self._eval_batch_size = (
-            Pipelines(benchmark.eval_transform),
-            eval_batch_size,
-        )
+        self._pipelines = Pipelines(benchmark.eval_transform)
+        self._eval_batch_size = eval_batch_size
         self._seen: tuple[set[int], set[int]] = set(), set()  # labels and tasks
         self._outputs_needed = 0
         self.classes = self.old_classes = self.tasks = self.old_tasks = self._listed(set())
@@ -72,14 +72,22 @@ class TrainingContext:
             )
 
     def _note_classes(self, images: Images) -> None:
-        before = sum(map(len, self._seen))
-        for seen, values in zip(self._seen, (images.targets, images.tasks), strict=True):
-            seen.update(np.flatnonzero(np.bincount(values)).tolist())
-        if sum(map(len, self._seen)) > before:
+        present = (np.flatnonzero(np.bincount(v)).tolist() for v in (images.targets, images.tasks))
+        self.note_seen(*present)
+
+    def note_seen(self, classes: list[int], tasks: list[int]) -> None:
+        if not (self._seen[0].issuperset(classes) and self._seen[1].issuperset(tasks)):
+            self._seen[0].update(classes)
+            self._seen[1].update(tasks)
             self.classes, self.tasks = map(self._listed, self._seen)
             self._outputs_needed = max(self._seen[0]) + 1
 
     def grow_heads(self) -> None:
+        if len(self.tasks) > 1 and not all(head.per_task for head in self._learner.heads):
+            say_once(
+                "The data has task labels, but all tasks share the model's one head. For a head "
+                "each, make the model with tasks=1 (in a config, model.args.tasks = 1); it grows."
+            )
         seed = key_of("head", self._seed, self.experience.index)
         self._learner.grow(self._outputs_needed, max(self._seen[1]) + 1, seed)
 
@@ -87,7 +95,8 @@ class TrainingContext:
         return torch.tensor(sorted(values), dtype=torch.int64, device=self.device)
 
     def logits(self, x: torch.Tensor, task: torch.Tensor | None) -> torch.Tensor:
-        logits = self._learner.network.logits(x, task, self._learner.through)
+        learner = self._learner
+        logits = learner.network.logits(x, task, learner.wrapped if learner.in_loss else None)
         if logits.shape[-1] < self._outputs_needed:
             raise InputError(
                 f"The model has {logits.shape[-1]} outputs, but the data has the label "
@@ -97,10 +106,12 @@ class TrainingContext:
         return logits
 
     def features(self, x: torch.Tensor, task: torch.Tensor | None) -> torch.Tensor:
-        return self._learner.network.features(x, task, self._learner.through)
+        learner = self._learner  # compiled code would not run the hook that takes the features
+        return learner.network.features(x, task, learner.ddp if learner.in_loss else None)
 
     def masked(self, logits: torch.Tensor) -> torch.Tensor:
-        return only(logits, self.classes) if self._learner.options.mask_unseen else logits
+        masks = self._learner.options.mask_unseen and len(self.classes)
+        return only(logits, self.classes) if masks else logits
 
     def frozen_model(self) -> FrozenModel:
         return self._learner.network.frozen()

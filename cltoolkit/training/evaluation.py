@@ -72,15 +72,15 @@ class Evaluator:
         every = self.options.every
         return experience.evaluate and every > 0 and (self.record.boundaries + 1) % every == 0
 
-    def after(self, index: int, validation: Images | None = None) -> dict[str, float]:
+    def after(self, experience: Experience) -> dict[str, float]:
         """Add a row to the accuracy matrix, and return its figures for the log."""
         tests = [*self._seen, *(self._all or [])[len(self._seen) :]]
         figures = {}
-        if validation is not None:
-            figures["accuracy/validation"] = self._accuracies([validation])[0]
+        if experience.validation is not None:
+            figures["accuracy/validation"] = self._accuracies([experience.validation])[0]
         row = self._accuracies(tests)
         self.record.matrix.append(row)
-        self.record.evaluated_after.append(index)
+        self.record.evaluated_after.append(experience.index)
         self.record.seen.append(len(self._seen))
         figures["accuracy/mean"] = fmean(row[: len(self._seen)])
         return figures | {f"accuracy/test_{column}": value for column, value in enumerate(row)}

@@ -38,9 +38,11 @@ def as_json(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def of_config(config: Mapping[str, Any]) -> dict[str, Any]:
     flat = flattened(config).items()
-    return {
-        key: value for key, value in flat if key == "loader.max_side" or not key.startswith(_FREE)
-    }
+    return {key: value for key, value in flat if key == "loader.max_side" or not _is_free(key)}
+
+
+def _is_free(key: str) -> bool:
+    return key in _FREE or f"{key.partition('.')[0]}." in _FREE
 
 
 def of_objects(

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from itertools import chain
 from statistics import fmean
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from cltoolkit import distributed
 from cltoolkit.base import heartbeat
@@ -28,20 +29,11 @@ from cltoolkit.training.context import TrainingContext
 from cltoolkit.training.evaluation import Evaluator, Record
 from cltoolkit.training.feed import Feed
 from cltoolkit.training.journal import Journal
-from cltoolkit.training.learner import Learner, rate_factor
+from cltoolkit.training.learner import Learner
 from cltoolkit.training.monitor import Monitor, diverged
+from cltoolkit.training.optimizers import rate_factor
+from cltoolkit.training.position import Keyed, Position, skip_to, walk
 from cltoolkit.training.results import Results, summarise
-
-
-@dataclass
-class Position:
-    """How far the run is. With the seed, it decides every batch to come."""
-
-    experience: int = -1
-    phase: str = "done"  # of that experience: "train", "evaluate" or "done"
-    experience_step: int = 0
-    step: int = 0
-    data: int = 0  # a key of all data up to here
 
 
 class Loop:
@@ -63,76 +55,39 @@ class Loop:
         self.monitor, self.flags, self.position = Monitor(learner), preemption.Flags(), Position()
         self.resumed_from, self.backend, self.is_warm = 0, "", False
         self.progress, self.rate = (0, 0), ""
+        self.parts = strategy_state.parts_of(strategy) if journal.path else set()
         if self.buffer is not None:
             copy = None if self.stream.keep_past else engine.readers.copy
             self.buffer.attach(key_of("buffer", seed), copy)
 
     def run(self) -> Results:
-        if (state := self.journal.newest(self.learner.device)) is not None:
-            self._restore(state)
-        position, experiences = self.position, self._experiences()
-        with seeded(0):
-            self.evaluator.before_training()
-        for experience, data in chain(iter(self._skip_trained(experiences)), experiences):
+        for experience, data in self._start():
             # The stream's generator sees the random state as if no training had happened.
-            with seeded(key_of("begin", self.seed, experience.index)):
-                if position.experience < experience.index:
+            with seeded(0):
+                if self.position.experience < experience.index:
                     self._begin(experience, data)
-                if position.phase == "train":
+                if self.position.phase == "train":
                     self._train(experience)
                 if self.evaluator.is_due(experience):
-                    self._evaluate(experience)
+                    self._evaluate()
             self.evaluator.record.boundaries += experience.evaluate
-            position.phase = "done"
+            self.position.phase = "done"
             self._pause(after_experience=True)
         return self._finish()
 
-    def _experiences(self) -> Iterator[tuple[Experience, int]]:
-        """The stream, once all ranks agree on each experience, with a key of the data so far."""
-        data, stream = 0, iter(self.stream)
-        for index in range(2**62):
-            experience, key = next(stream, None), 0
-            if experience is not None:
-                parts = [experience.train, *self.evaluator.meet(experience)]
-                key = data = key_of(data, *(part.fingerprint() for part in parts))
-            highest, lowest = distributed.start_maximum([key, -key])()
-            if highest != -lowest:
-                raise InputError(
-                    f"The ranks disagree about experience {index}: their data differs, or the "
-                    "stream ends on only some. Seed the stream the same on all ranks."
-                )
-            if experience is None:
-                return
-            self.engine.readers.delete_dropped()
-            self.engine.expect(experience.test or experience.train)
-            self.context.enter(experience)
-            heartbeat.beat()
-            yield experience, data
-
-    def _skip_trained(
-        self, experiences: Iterator[tuple[Experience, int]]
-    ) -> list[tuple[Experience, int]]:
-        """Pass over the experiences behind the position. Returns its own, if unfinished."""
-        position = self.position
-        if position.experience < 0:
-            return []
-        for experience, data in experiences:
-            is_current = experience.index == position.experience
-            if is_current and data != position.data:
-                break
-            if self.buffer is not None and is_current and position.phase == "train":
-                self.buffer.begin(experience)
-            elif self.buffer is not None:
-                self.buffer.recover(experience)
-            if is_current:
-                if self.buffer is not None:
-                    self.buffer.assemble()
-                return [] if position.phase == "done" else [(experience, data)]
-        raise InputError(
-            f"The data has changed since {self.journal.path} was written: the training or test "
-            f"samples of experiences 0 to {position.experience} are not the same. Restore the "
-            "data, or choose another output."
-        )
+    def _start(self) -> Iterator[Keyed]:
+        """Load the newest checkpoint, if there is one, and return the experiences still to do."""
+        state = self.journal.newest(self.learner.device)
+        strategy_state.claim(self.strategy, is_resumed=state is not None)
+        if state is not None:
+            self._restore(state)
+        with seeded(0):
+            self.evaluator.before_training()
+        experiences = walk(self.context, self.evaluator, self.engine)
+        unfinished = skip_to(self.position, experiences, self.buffer, self.journal.path)
+        if state is not None:
+            self.context.note_seen(*state["seen"])
+        return chain(iter(unfinished), experiences)
 
     def _begin(self, experience: Experience, data: int) -> None:
         if self.options.reset_optimizer:
@@ -141,6 +96,7 @@ class Loop:
         if self.buffer is not None:
             self.buffer.begin(experience)
         with self.monitor.clock(running=True):
+            self._seed("begin", experience)
             self.strategy.begin_experience(self.context)
         position = self.position
         position.experience, position.phase = experience.index, "train"
@@ -152,23 +108,29 @@ class Loop:
             self.backend = self.engine.warm_up(experience.train.compact(), self.pipelines)
             self.is_warm = True
         with self.monitor.clock(running=True):
-            seed_generators(key_of("groups", self.seed, experience.index))
+            self._seed("groups", experience)
             if groups := self.strategy.groups(self.context):
                 self._epochs(Feed(groups, experience, self.buffer, self.seed))
-            self.learner.load_buffers(self.learner.averaged_buffers())
+            self.learner.network.share_statistics()
             if self.buffer is not None and self.buffer.update == "experience":
                 self.buffer.offer()
-            seed_generators(key_of("end", self.seed, experience.index))
+            self._seed("end", experience)
             self.strategy.end_experience(self.context)
             if self.buffer is not None:
                 self.buffer.end()
         self.position.phase = "evaluate"
         self._check_that_it_saves(experience)
 
+    def _seed(self, hook: str, experience: Experience) -> None:
+        """A strategy's hook draws the same random numbers on all ranks, and after a resume."""
+        key = key_of(hook, self.seed, experience.index)
+        seed_generators(key)
+        self.learner.seed(key)
+
     def _check_that_it_saves(self, experience: Experience) -> None:
         """Fail now, not when a signal comes."""
-        if self.journal.path is not None and experience.index == 0:
-            strategy_state.capture(self.strategy)
+        if self.journal.path is not None and experience.index < 2:
+            strategy_state.capture(self.strategy, self.parts)
 
     def _epochs(self, feed: Feed) -> None:
         position, steps = self.position, feed.steps * self.options.epochs
@@ -188,10 +150,7 @@ class Loop:
 
     def _step(self, feed: Feed, batch: Batch, steps: int, waited: float) -> None:
         position, learner = self.position, self.learner
-        dropout_seed = key_of("step", self.seed, position.step, self.engine.rank)
-        torch.default_generator.manual_seed(dropout_seed)
-        if learner.device.type == "cuda":
-            torch.cuda.default_generators[learner.device.index].manual_seed(dropout_seed)
+        learner.seed(key_of("step", self.seed, position.step, self.engine.rank))
         learner.set_rate(rate_factor(self.options, position.experience_step, steps))
         self.context.place = place = divmod(position.experience_step, feed.steps)
         columns = Columns(batch.x, batch.y, batch.task, batch.index)
@@ -225,15 +184,14 @@ class Loop:
     def _evaluate_if_steps_are_due(self) -> None:
         if self.evaluator.steps_are_due(self.position.step):
             self._log_training()
-            self.learner.load_buffers(self.learner.averaged_buffers())
+            self.learner.network.share_statistics()
             with self.monitor.clock(running=False):
                 self._log(self.evaluator.anytime())
 
-    def _evaluate(self, experience: Experience | None) -> None:
+    def _evaluate(self) -> None:
         with self.monitor.clock(running=True):  # on a GPU, this waits for the queued steps
             self._log_training()
-        validation = None if experience is None else experience.validation
-        figures = self.evaluator.after(self.position.experience, validation)
+        figures = self.evaluator.after(self.context.experience)
         self._log(figures)
         accuracy, step = figures["accuracy/mean"], self.position.step
         say(f"{self._title()}: accuracy {accuracy:.1%} at step {step}{self.rate}")
@@ -245,18 +203,13 @@ class Loop:
         if self.monitor.steps:
             row = self.monitor.row(self.position.step)
             self._log(row)
-            loss, speed = row["train/loss"], row["throughput/images_per_second"]
-            self.rate = f", loss {loss:.3f}, {speed:,.0f} images/s"
-            self.journal.show(self._title(), *self.progress, self.rate[2:])
+            self.rate = f", {row['throughput/images_per_second']:,.0f} images/s"
+            note = f"loss {row['train/loss']:.3f}{self.rate}"
+            self.journal.show(self._title(), *self.progress, note)
 
     def _log(self, figures: dict[str, Any]) -> None:
-        position = self.position
-        place = {
-            "step": position.step,
-            "experience": position.experience,
-            "experiences": self.stream.length,
-        }
-        self.journal.log(place | figures)
+        place = {"step": self.position.step, "experience": self.position.experience}
+        self.journal.log(place | {"experiences": self.stream.length} | figures)
 
     def _save(self) -> None:
         self.flags.settle()
@@ -264,23 +217,24 @@ class Loop:
         if not self.learner.has_finite_weights():
             raise diverged(f"The weights are NaN or infinite at step {self.position.step}")
         state = self.learner.state_dict() | {
-            "strategy": strategy_state.capture(self.strategy),
+            "strategy": strategy_state.capture(self.strategy, self.parts),
+            "seen": [self.context.classes.tolist(), self.context.tasks.tolist()],
             "position": asdict(self.position),
             "evaluations": vars(self.evaluator.record),
             "train_seconds": self.monitor.read_clock(),
             "backend": self.backend,
+            "device": self.learner.device.type,
         }
         self.journal.save(self.position.step, state)
 
     def _restore(self, state: dict[str, Any]) -> None:
         self.learner.load_state_dict(state)
-        strategy_state.restore(
-            self.strategy, state["strategy"], self.learner.device, self.context.frozen_model
-        )
-        self.position, self.evaluator.record = (
-            Position(**state["position"]),
-            Record(**state["evaluations"]),
-        )
+        saved, device = state["strategy"], self.learner.device
+        if state["device"] != device.type:  # a CPU's checkpoint cannot say what belongs on a GPU
+            saved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), saved)
+        strategy_state.restore(self.strategy, saved, device, self.context.frozen_model)
+        self.position = Position(**state["position"])
+        self.evaluator.record = Record(**state["evaluations"])
         self.monitor.resume(state["train_seconds"])
         self.resumed_from, self.backend = self.position.step, state["backend"]
         say(f"Resuming from step {self.resumed_from}")
@@ -292,7 +246,7 @@ class Loop:
                 "The stream has no experiences. If it is a generator, it may be used up."
             )
         if record.evaluated_after[-1:] != [position.experience]:
-            self._evaluate(None)
+            self._evaluate()
         results = Results(
             **summarise(record.matrix, record.seen, record.untrained),  # type: ignore[arg-type]
             anytime_accuracy=fmean(record.anytime) if record.anytime else None,
@@ -316,9 +270,9 @@ class Loop:
 
     def load_finished(self, saved: dict[str, Any]) -> Results:
         """Check that the finished run is of this data, and load its final weights."""
-        self.position, self.buffer = Position(saved["experiences"] - 1, data=saved["data"]), None
-        experiences = self._experiences()
-        self._skip_trained(experiences)
+        end = Position(saved["experiences"] - 1, data=saved["data"])
+        experiences = walk(self.context, self.evaluator, self.engine)
+        skip_to(end, experiences, None, self.journal.path)
         if next(experiences, None) is not None:
             raise InputError(
                 f"{self.journal.path} holds a finished run of {saved['experiences']} experiences, "

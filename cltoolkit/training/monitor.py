@@ -63,18 +63,10 @@ class Monitor:
         loss = torch.stack(self._losses).mean().item()
         seconds = self.read_clock() - self._logged_at
         gpu_bytes = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
-        own_work = (
-            self._waited + self._learner.forward_seconds
-        )  # the rest includes waiting for others
-        own = (
-            loss,
-            self._images,
-            seconds,
-            self._waited,
-            own_work,
-            self._process.memory_info().rss,
-            gpu_bytes,
-        )
+        # The rest of a step includes waiting for other ranks.
+        own_work = self._waited + self._learner.forward_seconds
+        host_bytes = self._process.memory_info().rss
+        own = loss, self._images, seconds, self._waited, own_work, host_bytes, gpu_bytes
         table = torch.zeros(world, len(own), dtype=torch.float64)
         table[distributed.rank()] = torch.tensor(own, dtype=torch.float64)
         losses, images, times, waits, work, host, gpu = distributed.total(table).T.tolist()

@@ -2,14 +2,16 @@
 
 import copy
 import inspect
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from cltoolkit import distributed
 from cltoolkit.base.errors import InputError
 from cltoolkit.models.heads import Head
 
@@ -20,6 +22,7 @@ class Network:
     def __init__(self, model: nn.Module, device: torch.device, precision: str) -> None:
         self.model, self._device, self._precision = model, device, precision
         self._takes_task = "task" in inspect.signature(model.forward).parameters
+        self._paused_modes: dict[str, bool] | None = None
         self._batchnorms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
 
     def logits(
@@ -44,16 +47,18 @@ class Network:
     def features(
         self, x: Any, task: torch.Tensor | None, through: Callable[..., Any] | None = None
     ) -> Any:
-        """What the model's last linear layer takes."""
+        """What the last linear layer to run takes."""
         layers = [module for module in self.model.modules() if isinstance(module, Head | nn.Linear)]
         if not layers:
             raise InputError(
                 "This strategy needs features, so the model must end in a linear layer."
             )
-        taken: list[torch.Tensor] = []
-        with layers[-1].register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0])):
+        taken: deque[torch.Tensor] = deque(maxlen=1)
+        with ExitStack() as hooks:
+            for layer in layers:
+                hooks.push(layer.register_forward_pre_hook(lambda _, given: taken.append(given[0])))
             self.logits(x, task, through)
-        return taken[-1][: len(x)].float()
+        return taken[0][: len(x)].float()
 
     @contextmanager
     def _running_statistics(self) -> Iterator[None]:
@@ -70,14 +75,44 @@ class Network:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Evaluation mode, after which each module is as it was."""
-        modes = [(module, module.training) for module in self.model.modules()]
+        modes = self._paused_modes = self.modes()
         self.model.eval()
         try:
             with torch.no_grad():
                 yield
         finally:
-            for module, training in modes:
-                module.training = training
+            self._paused_modes = None
+            self.set_modes(modes)
+
+    def modes(self) -> dict[str, bool]:
+        """Whether each module is in training mode, when no evaluation is under way."""
+        return self._paused_modes or {
+            n: module.training for n, module in self.model.named_modules()
+        }
+
+    def set_modes(self, modes: dict[str, bool]) -> None:
+        for name, module in self.model.named_modules():
+            module.training = modes.get(name, module.training)
+
+    def averaged_buffers(self) -> dict[str, torch.Tensor]:
+        """BatchNorm's statistics, averaged over ranks. In float64, so a second average is exact."""
+        if not distributed.has_peers():
+            return {}
+        named = self.model.named_buffers()
+        own = {name: b for name, b in named if name.endswith(("running_mean", "running_var"))}
+        if not own:
+            return {}
+        flat = distributed.total(torch.cat([buffer.flatten() for buffer in own.values()]).double())
+        pieces = (flat / distributed.world_size()).split([b.numel() for b in own.values()])
+        return {n: p.view_as(own[n]).to(own[n].dtype) for n, p in zip(own, pieces, strict=True)}
+
+    @torch.no_grad()
+    def load_buffers(self, buffers: dict[str, torch.Tensor]) -> None:
+        for name, value in buffers.items():
+            self.model.get_buffer(name).copy_(value)
+
+    def share_statistics(self) -> None:
+        self.load_buffers(self.averaged_buffers())
 
     def frozen(self) -> "FrozenModel":
         model = copy.deepcopy(self.model).eval().requires_grad_(False)

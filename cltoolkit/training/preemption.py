@@ -101,10 +101,11 @@ def watchdog(minutes: float | None) -> Iterator[None]:
 
 
 def _watch(limit: float, done: threading.Event) -> None:
-    tick, rank = min(limit / 10, 1), distributed.rank()
+    tick, rank, is_alone = min(limit / 10, 1), distributed.rank(), not distributed.has_peers()
     while heartbeat.seconds_since_beat() < limit:
         # If a stuck call keeps the GIL, this thread stops too, and faulthandler's own reports.
-        faulthandler.dump_traceback_later(limit + 2 * tick, file=2)
+        # Other ranks then end the job. With none, it must.
+        faulthandler.dump_traceback_later(limit + 2 * tick, file=2, exit=is_alone)
         if done.wait(tick):
             return
     faulthandler.cancel_dump_traceback_later()

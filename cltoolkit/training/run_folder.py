@@ -1,5 +1,6 @@
 """A run folder, as rank 0 holds it: locked, checked against the settings, and written to."""
 
+import errno
 import json
 import os
 import uuid
@@ -37,9 +38,9 @@ class RunFolder:
                 f"Another job is writing to {path}. Wait for it, or choose another output."
             ) from None
         except OSError as error:
-            raise InputError(
-                f"{path} cannot be written: {error.strerror}. Choose another output."
-            ) from None
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            remedy = "Free some space, and run it again" if is_full else "Choose another output"
+            raise InputError(f"{path} cannot be written: {error.strerror}. {remedy}.") from None
 
     def _begin(self, settings: dict[str, Any], config: dict[str, Any], stack: ExitStack) -> None:
         record = {"format": run_files.FORMAT, "id": self.run_id, "attempts": self.attempt}

@@ -86,19 +86,18 @@ class Trainer:
             name: getattr(self, f"_{name}").model_dump()
             for name in ("train", "loader", "eval", "checkpoint", "wandb")
         }
-        self._config = {"seed": self._seed, **own, **identity.as_json(config or {})}
-        self._settings = identity.of_config(self._config) | identity.of_objects(
-            model, optimizer, strategy
-        )
-        self._has_trained = False
+        own, given = {"seed": self._seed, **own}, identity.as_json(config or {})
+        self._config = own | given
+        self._settings = identity.of_config(given) | identity.of_config(own)
+        self._settings |= identity.of_objects(model, optimizer, strategy)
 
     def fit(self, benchmark: Benchmark) -> Results:
         """Train to the end of the stream. On a stop signal, save and raise `Interrupted`."""
         if not isinstance(benchmark, Benchmark):
-            raise InputError("fit takes a benchmark. Make one with cltoolkit.benchmarks.")
-        if self._has_trained and self._output is None:
-            raise InputError("This trainer has been fitted. Make a new one, with a new strategy.")
-        self._has_trained = True
+            raise InputError(
+                f"fit takes a benchmark, not a {type(benchmark).__name__}. Make one from datasets "
+                "with cltoolkit.benchmarks.class_incremental or from_stream."
+            )
         with ExitStack() as stack:
             if self._output is not None:
                 stack.enter_context(preemption.listening())

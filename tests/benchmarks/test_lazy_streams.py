@@ -199,6 +199,12 @@ def test_a_balanced_validation_split_takes_its_share_of_each_class():
     )
 
 
+def test_a_test_set_that_comes_with_every_experience_is_evaluated_once():
+    pairs = [(toys.images(2), Own(1))] * 3
+    results = toys.trainer(loader={"workers": 0}).fit(b.from_stream(pairs))
+    assert [len(row) for row in results.accuracy_matrix] == [1, 1, 1]
+
+
 def test_map_is_lazy():
     calls = []
 

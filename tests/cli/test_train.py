@@ -42,14 +42,39 @@ def test_the_default_run_has_the_same_weights_on_one_two_and_three_ranks(tmp_pat
     assert "\x1b" not in three
 
 
+DEADLY = """
+import os, torch, cltoolkit
+
+def kill(image):
+    if torch.utils.data.get_worker_info():
+        os.kill(os.getpid(), 9)
+    return image
+
+class Typo(cltoolkit.strategies.Strategy):
+    def loss(self, step):
+        return step.nope if os.environ["RANK"] == "1" else step.cross_entropy()
+"""
+
+
+def test_a_crash_on_one_rank_ends_with_that_ranks_error(tmp_path):
+    (tmp_path / "deadly.py").write_text(DEADLY)
+    printed = run(
+        *CLTOOLKIT, "train", "strategy.name=deadly:Typo", "--nproc=2", status=1, cwd=tmp_path
+    )
+    assert printed.count("Traceback") == 1
+    assert printed.splitlines()[-1].startswith("error: Rank 1 failed with AttributeError")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["strategy.bufer_size=1"], "Did you mean buffer_size?"),
         (["optimizer.lr=1e20", "--nproc=2"], "The loss turned NaN"),
+        (["benchmark.transform=deadly:kill", "loader.workers=1"], "A loader worker has died"),
     ],
 )
 def test_a_mistake_is_one_error_with_no_traceback(tmp_path, words, message):
+    (tmp_path / "deadly.py").write_text(DEADLY)
     printed = run(*CLTOOLKIT, "train", *words, status=1, cwd=tmp_path)
     assert printed.count("error: ") == printed.count(message) == 1
     assert "Traceback" not in printed

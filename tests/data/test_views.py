@@ -14,6 +14,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import cltoolkit as cl
+from tests.data import layouts
 from cltoolkit.data.adapters import match_classes
 from cltoolkit.data.transforms import steps_of, without_augmentation
 from tests.data.layouts import write_class_folders
@@ -172,3 +173,16 @@ def test_the_transform_for_test_images_is_derived_where_that_is_plain(steps, exp
 def test_a_users_random_step_is_never_taken_for_test_images(draw):
     with pytest.raises(cl.InputError, match="Pass eval_transform"):
         without_augmentation(v1.Compose([v1.ToTensor(), lambda x: x + draw()]), numbered(2))
+
+
+def test_bad_files_are_skipped_where_the_cache_cannot_be_written(tmp_path, caplog):
+    root = layouts.write_class_folders(tmp_path / "photos")
+    (root / "cat/000.png").write_bytes(b"")
+    (tmp_path / "file").touch()
+    assert len(cl.data.image_folder(root, skip_bad=True, cache_dir=tmp_path / "file")) == 14
+    assert "checked again at each start" in caplog.text
+
+
+def test_what_holds_a_dataset_is_told_from_one():
+    with pytest.raises(cl.InputError, match=r"Pass its `\.dataset`"):
+        cl.data.concat([torch.utils.data.DataLoader([(0, 0)])])

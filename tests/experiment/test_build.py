@@ -120,6 +120,23 @@ def test_users_own_dataset_model_and_transform_load_by_import_path():
     assert [tuple(layer.weight.shape) for layer in trainer.model[1:]] == [(5, 36), (6, 5)]
 
 
+def test_a_file_that_another_module_hides_is_refused(tmp_path):
+    (tmp_path / "random.py").write_text(OWN)
+    with pytest.raises(cl.InputError, match="Rename your file"):
+        build(config("model.name=random.py:net"))
+
+
+def test_settings_that_a_users_benchmark_overrules_are_named(caplog):
+    build(config("benchmark.stream=mine:toys.benchmark", "benchmark.blur=0.1", "benchmark.pad=1"))
+    assert "does not use benchmark.blur" in caplog.text
+    assert "does not use benchmark.pad" in caplog.text
+
+
+def test_angles_need_not_be_whole():
+    words = "benchmark.scenario=rotated", "benchmark.experiences=[0,22.5]"
+    assert len(build(config(*words))[1].stream) == 2
+
+
 def test_users_own_stream_loads_by_import_path():
     words = "benchmark.stream=mine:stream", "benchmark.args.days=3", "benchmark.keep_past=false"
     assert train(config(*words)).seen == [1, 2, 3]
@@ -140,6 +157,10 @@ def test_a_library_model_gets_a_head_for_the_data(name):
         (["model.name=mine:net", "model.widht=1"], "Did you mean width?"),
         (["strategy.name=mine:stream", "strategy.days=1"], "must be a cltoolkit.strategies"),
         (["benchmark.dataset=mine:stream", "benchmark.args.days=1"], r"return \(train, test\)"),
+        (["model.name=mine:toys.SHAPE"], "Name a class or a function"),
+        (["strategy.buffer_size=100000000000"], "the limit is"),
+        (["benchmark.mean=[1,2]", "benchmark.std=[1,2]"], "one value per channel"),
+        (["benchmark.stream=mine:toys.benchmark", "benchmark.keep_past=false"], "keeps its past"),
         (["benchmark.experiences=11"], "10 classes cannot fill 11 experiences"),
         (["benchmark.transform=mine:small", "train.augment=[flip]"], "Keep one"),
     ],

@@ -46,6 +46,12 @@ def test_the_gpu_gets_the_batches_that_the_cpu_gets(name, settings):
     assert_same_on_both(groups, v2.Compose(TRANSFORMS[name]), **settings)
 
 
+@pytest.mark.parametrize("resident_megabytes", [0, 1])
+def test_grey_batches_have_the_strides_that_they_have_on_the_cpu(resident_megabytes):
+    grey = cl.data.from_arrays(np.ones((40, 8, 8), np.uint8), np.zeros(40))
+    assert_same_on_both(grey, None, resident_megabytes=resident_megabytes)
+
+
 def test_jpeg_files_reach_the_gpu(tmp_path):
     for number in range(40):
         (folder := tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)

@@ -27,15 +27,16 @@ MAKERS = {
     "online-ewc": lambda: s.OnlineEWC(10, fisher_samples=20, decay=0.5),
     "si": s.SI,
     "lwf": s.LwF,
+    "lwf as replay": lambda: s.LwF(as_replay=True),
     "ncm": s.NCM,
-    "derpp + si + lwf": lambda: s.DERpp(14) + s.SI() + s.LwF(),
+    "derpp + si + lwf": lambda: s.DERpp(14) + (s.SI() + s.LwF()),
 }
 each_strategy = pytest.mark.parametrize("name", MAKERS)
 
 
 @functools.cache
-def naive():
-    return cl.testing.check_strategy(s.Naive, ranks=3)
+def checked(name):
+    return cl.testing.checked_outcome(MAKERS[name], 3, 1e-4, {})
 
 
 def test_the_list_has_every_strategy():
@@ -44,8 +45,7 @@ def test_the_list_has_every_strategy():
 
 @each_strategy
 def test_a_strategy_matches_on_three_ranks_and_after_a_kill_and_is_not_naive(name):
-    outcome = naive() if name == "naive" else cl.testing.check_strategy(MAKERS[name], ranks=3)
-    weights = [{"w": found["head.weight"]} for found in (outcome, naive())]
+    weights = [{"w": checked(each)["head.weight"]} for each in (name, "naive")]
     assert (toys.distance(*weights) > 0.005) == (name != "naive")
 
 
@@ -73,14 +73,15 @@ def test_every_strategy_runs_on_two_ranks_with_batchnorm_and_task_heads():
 
     def train_all():
         found = {}
-        for name, make in MAKERS.items():
+        for name, make in with_tasks.items():
             tasks = cl.benchmarks.task_incremental(toys.images(), toys.images(5, seed=1), 3)
             model = cl.models.cnn(toys.SHAPE, 2, tasks=1, hidden=[4])
             found[name] = toys.weights(toys.trainer(make(), model), tasks)
         return found
 
+    with_tasks = {name: make for name, make in MAKERS.items() if name not in ("icarl", "ncm")}
     first, second = on_ranks(2, train_all)
-    for name in MAKERS:
+    for name in with_tasks:
         assert first[name]["head.bias"].shape == (3, 2)
         assert toys.distance(first[name], second[name]) == 0, name
 

@@ -60,6 +60,23 @@ def test_two_gloo_ranks_on_gpus_train_every_strategy_as_one_does():
         assert toys.distance(found, alone[name]) < 1e-4, name
 
 
+def test_hooks_draw_the_same_random_numbers_on_every_ranks_gpu():
+    class Shake(cl.strategies.Strategy):
+        def end_experience(self, context):
+            context.model.head.bias.data += torch.randn(6, device=context.device)
+
+    first, second = on_ranks(2, lambda: toys.weights(toys.trainer(Shake(), device="cuda")))
+    assert toys.distance(first, second) == 0
+
+
+def test_sync_batchnorm_keeps_the_activations_of_timm_models():
+    from cltoolkit.training.learner import _with_sync_batchnorm
+
+    model = cl.models.from_timm("mobilenetv3_small_050", (3, 32, 32), 4).eval()
+    before = model(x := torch.rand(2, 3, 32, 32))
+    assert torch.equal(_with_sync_batchnorm(model, torch.device("cuda")).eval()(x), before)
+
+
 def test_sync_batchnorm_gives_the_weights_of_one_rank():
     def weights():
         settings = {"device": "cuda", "sync_batchnorm": True, "deterministic": True}

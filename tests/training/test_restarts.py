@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import psutil
@@ -283,3 +284,34 @@ def test_a_stuck_rank_logs_its_stack_and_host_and_exits():
     assert done.returncode == 75
     assert f"Rank 0 on {os.uname().nodename}" in done.stderr
     assert "stuck_here" in done.stderr
+
+
+def test_a_fused_optimizer_goes_on_in_another_memory_layout(tmp_path):
+    def train(name, *loggers, **settings):
+        torch.manual_seed(0)
+        model = cl.models.cnn(toys.SHAPE, 6, hidden=[4, 4])
+        optimizer = partial(torch.optim.Adam, fused=True)
+        settings |= {"output": tmp_path / name, "log_every": 1, "loggers": loggers}
+        return toys.weights(toys.trainer(None, model, optimizer, 0.01, **settings))
+
+    with pytest.raises(cl.Interrupted):
+        train("a", toys.signal_at(7))
+    assert toys.distance(train("a", channels_last=True), train("b")) < 1e-5
+
+
+def test_settings_of_your_own_are_checked_and_hide_none_of_ours(tmp_path):
+    run(tmp_path, config={"train": True, "output_width": [1, None]})
+    with pytest.raises(cl.InputError, match=r"output_width is 2.*train\.epochs is 3"):
+        run(tmp_path, config={"train": True, "output_width": 2}, epochs=3)
+
+
+def test_joint_has_seen_every_class_after_a_resume(tmp_path):
+    class Noting(cl.strategies.Joint):
+        def end_experience(self, context):
+            seen.append(len(context.classes))
+
+    seen = []
+    assert run(tmp_path, toys.signal_at(30), strategy=Noting()) == 30
+    assert run(tmp_path, lambda row: os.kill(os.getpid(), signal.SIGTERM), strategy=Noting()) == 30
+    run(tmp_path, strategy=Noting())
+    assert seen == [6, 6, 6]

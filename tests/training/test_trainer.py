@@ -15,6 +15,7 @@ from cltoolkit.base.run_files import read_metrics
 from cltoolkit.launchers.processes import on_ranks
 from cltoolkit.training.results import summarise
 from tests import toys
+from tests.strategies.test_every_strategy import MAKERS
 
 
 def test_training_is_a_plain_loop_over_the_same_batches():
@@ -129,6 +130,39 @@ def test_evaluating_and_loading_in_other_ways_does_not_change_the_weights(settin
     assert toys.distance(weights(**settings), weights()) == 0
 
 
+def test_fused_momentum_starts_at_zero_when_the_first_fp16_step_overflows():
+    def weights(fused):
+        def optimizer(parameters, lr):
+            return torch.optim.SGD(parameters, lr, momentum=0.9, fused=fused)
+
+        class Steep(cl.strategies.Strategy):
+            def loss(self, step):
+                return step.cross_entropy() * (1e9 if step.context.place == (0, 0) else 1)
+
+        return toys.weights(toys.trainer(Steep(), optimizer=optimizer, precision="fp16"))
+
+    assert toys.distance(weights(True), weights(False)) < 1e-3
+
+
+def test_every_strategy_trains_compiled_and_fused_as_it_does_plainly():
+    """Only torch.compile's code generator, which needs a C++ compiler, is left out."""
+
+    def distances():
+        def weights(make, fast):
+            def optimizer(parameters, lr):
+                return torch.optim.SGD(parameters, lr, fused=fast)
+
+            return toys.weights(toys.trainer(make(), optimizer=optimizer, compile=fast))
+
+        with torch.compiler.set_stance(force_backend="aot_eager"):
+            found = [toys.distance(weights(m, True), weights(m, False)) for m in MAKERS.values()]
+        return found, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    found, graphs = on_ranks(2, distances)[0]
+    assert graphs > 0
+    assert max(found) < 1e-4
+
+
 def test_masking_leaves_the_outputs_of_unseen_classes_alone():
     trained = toys.weights(toys.trainer(mask_unseen=True), toys.benchmark().take(2))
     moved = (trained["head.bias"] != toys.mlp().head.bias).tolist()
@@ -210,3 +244,10 @@ def test_a_parameter_that_the_model_never_uses_is_named_under_ddp():
     with pytest.raises(cl.InputError, match=r"does not use spare\.weight"):
         on_ranks(2, train)
     assert on_ranks(2, lambda: train(find_unused_parameters=True)) == [15, 15]
+
+
+def test_the_validation_split_is_evaluated_with_the_last_evaluation():
+    rows = []
+    trainer = toys.trainer(eval={"every": 0}, loggers=[rows.append])
+    trainer.fit(toys.benchmark().with_validation(0.2))
+    assert "accuracy/validation" in rows[-1]

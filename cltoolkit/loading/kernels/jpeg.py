@@ -101,4 +101,4 @@ def decode(
         done += call((library[READ], state, state + 8 * (rows + done), height - done)) & 0xFFFFFFFF
     call((library[DESTROY], state))
     # Reading from `memory` last keeps numba from freeing it while the library uses it.
-    return memory[rows] + (left - first_column) * 3, stride
+    return memory[rows] + (left - first_column) * 3, stride  # type: ignore[return-value]
