@@ -7,6 +7,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+# Tests share their cores, where threads that spin while they wait slow all others down.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 
 @pytest.fixture(autouse=True)

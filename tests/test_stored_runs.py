@@ -42,7 +42,7 @@ def test_a_stopped_run_goes_on_to_the_weights_that_its_release_reached(fixture, 
 def test_a_finished_run_loads_and_is_reported(fixture, tmp_path):
     saved = json.loads((fixture / "finished/results.json").read_text())
     assert resume(fixture, "finished", tmp_path).accuracy_matrix == saved["accuracy_matrix"]
-    assert f"{100 * saved['final_accuracy']:.1f}" in in_process("report", tmp_path / "finished")
+    assert f"{100 * saved['final_accuracy']:.2f}" in in_process("report", tmp_path / "finished")
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):

@@ -1,5 +1,6 @@
 """How kernels are compiled, and the primitives that they share."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,14 +17,25 @@ def kernel(function: Callable[..., Any]) -> Any:
     Call a kernel with one set of argument types. Processes that share a cache then write the
     same entry, and cannot mix up its index.
     """
+    return _cached(lambda cache: numba.njit(function, nogil=True, error_model="numpy", cache=cache))
+
+
+@functools.cache  # its code must stay loaded
+def c_function(function: Callable[..., Any], signature: str) -> Any:
+    """Compile `function` now, and cache it. Calling its `address` adds nothing to a compile."""
+    options: Any = {"error_model": "numpy"}
+    return _cached(lambda cache: numba.cfunc(signature, cache=cache, **options)(function))
+
+
+def _cached(compile_with: Callable[[bool], Any]) -> Any:
     try:
-        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
+        return compile_with(True)
     except RuntimeError:  # numba found no folder that it can write
         say_once(
             "Kernels are compiled on every start, because no cache folder can be written. "
             "Set NUMBA_CACHE_DIR to a writable folder."
         )
-        return numba.njit(function, nogil=True, error_model="numpy")
+        return compile_with(False)
 
 
 def inlined(function: Callable[..., Any]) -> Any:

@@ -17,9 +17,6 @@ import cloudpickle
 
 Value = TypeVar("Value")
 
-# Ranks are forked from one server process, which imports these once.
-_PRELOADED = ["cltoolkit.training", "torchvision.transforms.v2", "torch._dynamo"]
-
 
 class RankDiedError(RuntimeError):
     """A rank's process ended with no result."""
@@ -28,7 +25,7 @@ class RankDiedError(RuntimeError):
 def on_ranks(count: int, function: Callable[[], Value], timeout: float = 240) -> list[Value]:
     """Each rank's result of `function()`, in a gloo group. The first rank to fail ends them all."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    context.set_forkserver_preload(["cltoolkit.launchers.preloaded"])
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "function").write_bytes(cloudpickle.dumps(function))

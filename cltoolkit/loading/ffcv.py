@@ -7,6 +7,7 @@ into any number of `.beton` files and at output memory that the batch owns. FFCV
 threads the pipeline and decodes the JPEGs; our kernels then apply the keyed augmentation.
 """
 
+import ctypes
 import os
 import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,24 +20,12 @@ import numba
 import numpy as np
 import torch
 
-from cltoolkit.base.jit import pointer
+from cltoolkit.base.jit import c_function
 from cltoolkit.data.beton import BETON, load_ffcv
-from cltoolkit.data.records import (
-    ADDRESS,
-    BYTES,
-    CHECKSUM,
-    ENCODED,
-    HEIGHT,
-    JPEG,
-    KIND,
-    RAW,
-    WIDTH,
-    Sample,
-    checksum,
-)
+from cltoolkit.data.records import ENCODED, KIND, Sample
 from cltoolkit.loading import rendering
-from cltoolkit.loading.kernels import jpeg
-from cltoolkit.loading.kernels.render import render
+from cltoolkit.loading.kernels import ffcv_rows
+from cltoolkit.loading.kernels.vectors import call
 
 ROWS_PER_TASK = 8
 
@@ -96,48 +85,30 @@ def _pipeline() -> tuple[Any, ThreadPoolExecutor]:
 
 
 def _decoder() -> Any:
-    from ffcv.libffcv import imdecode
+    from ffcv.libffcv import ctypes_imdecode
     from ffcv.pipeline.compiler import Compiler
     from ffcv.pipeline.operation import Operation
+
+    render_rows = c_function(ffcv_rows.render_rows, ffcv_rows.SIGNATURE)
+    imdecode = ctypes.cast(ctypes_imdecode, ctypes.c_void_p).value or 0
 
     class TableDecoder(Operation):
         def declare_state_and_memory(self, previous_state: Any) -> tuple[Any, None]:
             return replace(previous_state, jit_mode=True, shape=(), dtype=np.dtype(bool)), None
 
         def generate_code(self) -> Any:
-            return _decode_function(Compiler.compile(imdecode), Compiler.get_iterator())
+            return _decode_function(render_rows.address, imdecode, Compiler.get_iterator())
 
     return TableDecoder()
 
 
-def _decode_function(imdecode: Any, task_range: Any) -> Any:
-    no_library = jpeg.UNAVAILABLE
-
-    @numba.njit(nogil=True)
-    def decode_rows(table: np.ndarray) -> bool:  # pragma: no cover (compiled)
-        library, pixels = no_library.copy(), np.empty(0, np.uint8)
-        for row in range(len(table)):
-            work = table[row]
-            if work[KIND] != RAW:
-                height, width = work[HEIGHT], work[WIDTH]
-                if len(pixels) < height * width * 3:
-                    pixels = np.empty(height * width * 3, np.uint8)
-                file = numba.carray(pointer(work[ADDRESS]), work[BYTES], np.uint8)
-                if work[KIND] == JPEG and checksum(file) != work[CHECKSUM]:
-                    return True
-                if imdecode(file, pixels, height, width, height, width, 0, 0, 1, 1, False, False):
-                    return True
-                work[ADDRESS], work[KIND] = pixels.ctypes.data, RAW
-            render(table[row : row + 1], library)
-        return False
-
-    def decode(
-        table: np.ndarray, _: Any, metadata: Any, storage: Any
-    ) -> np.ndarray:  # pragma: no cover
+def _decode_function(render_rows: int, imdecode: int, task_range: Any) -> Any:
+    def decode(table: np.ndarray, _: Any, metadata: Any, storage: Any) -> Any:  # pragma: no cover
         failures = np.empty(-(-len(table) // ROWS_PER_TASK), np.bool_)
         for task in task_range(len(failures)):
             start = np.int64(task) * ROWS_PER_TASK
-            failures[task] = decode_rows(table[start : start + ROWS_PER_TASK])
+            rows = table[start : start + ROWS_PER_TASK]
+            failures[task] = call((render_rows, rows.ctypes.data, len(rows), imdecode))
         return failures
 
     decode.is_parallel = True  # type: ignore[attr-defined]

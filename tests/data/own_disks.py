@@ -10,8 +10,8 @@ import torch
 
 from tests.parts import require
 
-_NEW_USER_AND_MOUNTS = 0x10000000 | 0x00020000
-_READ_ONLY, _REMOUNT = 1, 32
+_NEW_USER, _NEW_MOUNTS = 0x10000000, 0x00020000
+_READ_ONLY, _REMOUNT, _ALL_PRIVATE = 1, 32, 0x44000
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -20,11 +20,11 @@ def with_own_mounts(test):
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
     def child():
-        torch.set_num_threads(1)  # the parent's OpenMP threads are not here
         try:
             _enter_namespaces()
         except OSError:
             return sender.send(None)
+        torch.set_num_threads(1)  # the parent's OpenMP threads are not here
         try:
             test()
         except BaseException:
@@ -54,7 +54,10 @@ def make_read_only(folder):
 
 def _enter_namespaces():
     user, group = os.getuid(), os.getgid()
-    _check(_libc.unshare(_NEW_USER_AND_MOUNTS))
+    _check(_libc.unshare(_NEW_MOUNTS | (_NEW_USER if user else 0)))
+    _check(_libc.mount(None, b"/", None, _ALL_PRIVATE, None))
+    if user == 0:
+        return
     for name, text in (
         ("setgroups", "deny"),
         ("uid_map", f"0 {user} 1"),

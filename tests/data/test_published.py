@@ -10,6 +10,7 @@ import pytest
 
 from cltoolkit import InputError
 from cltoolkit.data import published
+from tests import parts
 from tests.data import layouts
 from tests.data.layouts import labels_shown, wnid
 
@@ -79,8 +80,8 @@ def test_the_sample_is_balanced_small_and_credited():
     assert "Zalando" in (SAMPLE / "LICENSE.txt").read_text()
 
 
-@pytest.mark.skipif(not DEBIAN_FASHION_MNIST.is_dir(), reason="apt install dataset-fashion-mnist")
 def test_the_script_cuts_the_packaged_sample_from_the_real_data(tmp_path):
+    parts.require(DEBIAN_FASHION_MNIST.is_dir(), "apt-get install dataset-fashion-mnist")
     subprocess.run(
         [sys.executable, "scripts/cut_sample.py", DEBIAN_FASHION_MNIST, "--out", tmp_path],
         cwd=REPOSITORY,
