@@ -27,10 +27,11 @@ stress: tools  ## The long forms of the kill and preemption tests.
 
 bench: tools  ## All CPU benchmarks. Run nothing else meanwhile.
 	benchmarks/peers/setup.sh
-	$(BIN)/python -m benchmarks.peers
+	.venv-peers/bin/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.scale
 
 gpu: tools  ## All GPU tests and benchmarks, on however many GPUs there are.
+	$(BIN)/pip install --quiet scikit-image scikit-learn  # for their photographs
 	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks.gpu
 

@@ -162,7 +162,7 @@ class OptimizerSection(Section):
     lr: Positive = 0.05
     momentum: Share | None = None
     weight_decay: NotNegative | None = None
-    fused: bool | None = None
+    fused: bool = True
 
 
 class TrainSection(TrainOptions):

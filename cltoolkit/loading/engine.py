@@ -71,6 +71,7 @@ class Engine:
         *,
         channels_last: bool = False,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        beside_model: bool = False,
         quiet: bool = False,
     ) -> None:
         self.options, self._collate_fn = options, collate_fn
@@ -79,6 +80,7 @@ class Engine:
         self.readers = Readers(
             options, self.tuning.node.cpus_per_rank * self.tuning.node.local_ranks
         )
+        self._busy = beside_model and device.type == "cpu" and options.workers is None
         self._feed = DeviceFeed(device, self.tuning.pin_memory, channels_last)
         limit = options.resident_megabytes * 2**20 if device.type == "cuda" else 0
         self._resident = ResidentBackend(self.readers, self._feed, limit) if limit else None
@@ -132,8 +134,9 @@ class Engine:
                 use_stores = self.options.backend != "torch"
                 self._backends[name] = TorchBackend(*shared, self._collate_fn, use_stores)
             else:
-                renderer = FfcvRenderer if name == "ffcv" else Threads
-                self._backends[name] = PackedBackend(renderer(self.tuning.workers), *shared)
+                workers = self.tuning.workers
+                renderer = FfcvRenderer(workers) if name == "ffcv" else Threads(workers, self._busy)
+                self._backends[name] = PackedBackend(renderer, *shared)
         return self._backends[name]
 
     def warm_up(self, data: Images, pipelines: Pipelines) -> str:

@@ -1,5 +1,6 @@
 """The `packed` backend: fused kernels on threads, over arrays and memory-mapped stores."""
 
+import math
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -19,7 +20,8 @@ from cltoolkit.loading.tuning import Tuning
 JOB_BYTES = 8 * 2**20
 GPU_JOB_BYTES = 64 * 2**20  # each job costs copies and launches, which hold up the next step
 MAX_JOB_STEPS = 64
-# Less work than this is done sooner than it is handed to a thread.
+# Less plain copying than this is done sooner than it is handed to a thread. While a model has all
+# the CPUs, any amount is: a thread that joins in holds up all of the model's.
 THREAD_BYTES = 2**19
 PART_BYTES = 4 * 2**20
 
@@ -38,12 +40,13 @@ class Threads:
 
     beton = False
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, cpus_are_busy: bool) -> None:
         self._workers = workers
+        self._thread_bytes = math.inf if cpus_are_busy else THREAD_BYTES
         self._pool = ThreadPoolExecutor(workers, "cltoolkit-loader") if workers else None
 
     def submit(self, table: np.ndarray, size_in_bytes: int) -> list[Future[None]]:
-        if self._pool is None or (size_in_bytes < THREAD_BYTES and rendering.is_plain(table)):
+        if self._pool is None or (size_in_bytes < self._thread_bytes and rendering.is_plain(table)):
             rendering.run(table)
             return []
         parts = min(self._workers, max(1, size_in_bytes // PART_BYTES))

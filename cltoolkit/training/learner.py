@@ -93,8 +93,6 @@ class Learner:
         strategy.adjust_gradients(step)
         if self.options.clip_norm is not None:
             nn.utils.clip_grad_norm_(parameters, self.options.clip_norm)
-        if self.scaler.is_enabled() and not self.optimizer.state:
-            optimizers.start_fused_momentum(self.optimizer)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         return loss

@@ -55,6 +55,7 @@ class Loop:
         self.monitor, self.flags, self.position = Monitor(learner), preemption.Flags(), Position()
         self.resumed_from, self.backend, self.is_warm = 0, "", False
         self.progress, self.rate = (0, 0), ""
+        self.dropout_key = key_of("dropout", seed, engine.rank)
         self.parts = strategy_state.parts_of(strategy) if journal.path else set()
         if self.buffer is not None:
             copy = None if self.stream.keep_past else engine.readers.copy
@@ -150,7 +151,7 @@ class Loop:
 
     def _step(self, feed: Feed, batch: Batch, steps: int, waited: float) -> None:
         position, learner = self.position, self.learner
-        learner.seed(key_of("step", self.seed, position.step, self.engine.rank))
+        learner.seed(self.dropout_key + position.step)
         learner.set_rate(rate_factor(self.options, position.experience_step, steps))
         self.context.place = place = divmod(position.experience_step, feed.steps)
         columns = Columns(batch.x, batch.y, batch.task, batch.index)

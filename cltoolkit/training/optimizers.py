@@ -43,6 +43,9 @@ def load_by_name(optimizer: Optimizer, model: nn.Module, state: dict[str, Any]) 
                     values[key] = value.to(parameter.device if counts_on_device else "cpu").clone()
                 elif _is_per_weight(value, parameter):  # fused kernels walk raw memory
                     values[key] = torch.empty_like(parameter).copy_(value)
+            # Fused SGD leaves it uninitialised if fp16 overflows at once, or a layer thaws later.
+            if group.get("fused") and group.get("momentum") and not (values or group["dampening"]):
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def replace_parameter(optimizer: Optimizer, old: nn.Parameter, new: nn.Parameter) -> None:
@@ -51,14 +54,6 @@ def replace_parameter(optimizer: Optimizer, old: nn.Parameter, new: nn.Parameter
         group["params"] = [new if p is old else p for p in group["params"]]
     for key, value in optimizer.state.pop(old, {}).items():
         optimizer.state[new][key] = padded(value, new) if _is_per_weight(value, old) else value
-
-
-def start_fused_momentum(optimizer: Optimizer) -> None:
-    """Fused SGD would leave it uninitialised if fp16 overflows in the first step."""
-    for group in optimizer.param_groups:
-        if group.get("fused") and group.get("momentum"):
-            for parameter in group["params"]:
-                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def padded(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

@@ -118,7 +118,7 @@ class Trainer:
 
     def _engine(self, benchmark: Benchmark, device: torch.device) -> Engine:
         options = benchmark.loader_options(self._loader)
-        engine = Engine(options, device, channels_last=self._train.channels_last)
+        engine = Engine(options, device, channels_last=self._train.channels_last, beside_model=True)
         if not benchmark.stream.keep_past:
             name = distributed.on_first(lambda: key_of(str(self._output or os.urandom(8))))
             engine.readers.begin_transient(f"{name:016x}")
