@@ -55,6 +55,8 @@ def play(module: str, workload: Workload, arguments: Settings, seconds: float, n
 
     def trial(settings: Settings) -> float:
         with closing(begin(settings)) as batches:
+            for _ in range(2 * settings.get("batches_ahead", 0) + 2):  # to fill its buffers
+                next(batches)
             speed(batches, seconds / 4, settings)
             return speed(batches, seconds / 2, settings)
 

@@ -19,7 +19,11 @@ from benchmarks.peers.contenders import dataloader
 from benchmarks.peers.workloads import CPUS, HALF, Workload
 
 options = dataloader.options
-TRAIN_OPTIONS = {"threads": sorted({CPUS, 1}), "workers": [0, 1], "fused": [True, False]}
+TRAIN_OPTIONS = {
+    "threads": sorted({CPUS, 1}, reverse=True),
+    "workers": [0, 1],
+    "fused": [True, False],
+}
 
 
 def batches(workload: Workload, workers: int, images: str, normalise: str) -> Iterator[Any]:

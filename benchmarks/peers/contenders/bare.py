@@ -9,7 +9,7 @@ from benchmarks.peers import reference
 from benchmarks.peers.reference import BUFFER, NEW, REPLAYED
 from benchmarks.peers.workloads import CPUS
 
-TRAIN_OPTIONS = {"threads": sorted({1, CPUS // 2 or 1, CPUS}), "fused": [True, False]}
+TRAIN_OPTIONS = {"threads": sorted({1, CPUS // 2 or 1, CPUS}, reverse=True), "fused": [True, False]}
 
 
 def train(data: reference.Data, experiences: int, threads: int, fused: bool) -> reference.Outcome:
