@@ -1,5 +1,6 @@
 """From a config to a trainer and its benchmark."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -20,6 +21,7 @@ from cltoolkit.experiment.schema import (
     is_import_path,
 )
 from cltoolkit.experiment.transforms import shape_after
+from cltoolkit.sampling.permutation import shuffled
 from cltoolkit.training import Results, Trainer
 
 _OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
@@ -28,7 +30,9 @@ _OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.
 def train(config: Config) -> Results:
     """Run the experiment, on this rank. It resumes from its run folder, if it has one."""
     distributed.start(config.train.device)  # first, so that only one rank checks the data
-    trainer, benchmark = build(config)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(shuffled, 1, 0, 1)  # numba sets itself up while the data is read
+        trainer, benchmark = build(config)
     return trainer.fit(benchmark)
 
 
