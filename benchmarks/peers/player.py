@@ -71,8 +71,8 @@ def play(module: str, workload: Workload, arguments: Settings, seconds: float, n
     ctypes.CDLL(None).malloc_trim(0)  # what the trials and the check freed is not the loader's
     pause(first_batch_seconds=first_batch, settings=best, trials=trials)
 
-    # Untimed: use up what was prefetched during the check.
-    for _ in range(2 * best.get("workers", 0) + 4):
+    # Untimed: a pass over the data, for the page cache. It also uses up what was prefetched.
+    for _ in range(max(len(workload) // BATCH, 2 * best.get("workers", 0) + 4)):
         next(batches)
     speed(batches, seconds / 2, best)
     pause()
