@@ -149,6 +149,13 @@ def test_tuning_keeps_each_setting_that_is_clearly_faster():
     assert best == {"workers": 4, "images": "tensor"}
 
 
+@pytest.mark.parametrize("slow_trial", range(4))
+def test_one_slow_trial_does_not_mistune_a_peer(slow_trial):
+    drift = iter(0.3 if number == slow_trial else 1 for number in range(4))
+    best, _ = tune({"workers": [2, 1]}, lambda tried: tried["workers"] * next(drift))
+    assert best == {"workers": 2}
+
+
 def test_targets_are_judged_by_medians_against_the_fastest_peer():
     speeds = {"packed": [1, 700, 9000], "ffcv": [50], "spdl": [100], "dataloader": [10]}
     rows = [loaders.Figures("M", name, rounds, 1.0) for name, rounds in speeds.items()]

@@ -46,7 +46,7 @@ def main(words: Sequence[str] | None = None) -> int:
     if "experiment" in args.parts:
         announce("The reference experiment")
         trainers = [name for name in TRAINERS if name in args.contenders]
-        results.experiment = experiment.race(trainers, data, plan(3))
+        results.experiment = experiment.race(trainers, data, plan(9))
     if "sampler" in args.parts:
         announce("The sampler")
         results.sampler = sampler.measure()
@@ -102,7 +102,7 @@ def _arguments(words: Sequence[str] | None) -> argparse.Namespace:
     add("--cache", cache, "for 8 GB of generated data", type=Path, metavar="FOLDER")
     add("--output", Path("runs/peers"), "for the results and logs", type=Path, metavar="FOLDER")
     add(
-        "--rounds", None, "timed rounds (default: 5 of loaders, 3 experiments)", type=_positive(int)
+        "--rounds", None, "timed rounds (default: 5 of loaders, 9 experiments)", type=_positive(int)
     )
     add("--seconds", 0.3, "a loader's turn; twice this on L", type=_positive(float))
     add("--limit", 90, "seconds until a contender is said to hang", type=_positive(float))

@@ -60,7 +60,7 @@ def main(module: str, folder: str, output: str, settings: str | None = None) -> 
         peer.train(data, 1, **likeliest(peer.TRAIN_OPTIONS))  # the first run is the slowest
         best, trials = tune(
             peer.TRAIN_OPTIONS,
-            lambda tried: 1 / min(peer.train(data, 2, **tried).train_seconds for _ in range(3)),
+            lambda tried: 1 / min(peer.train(data, 2, **tried).train_seconds for _ in range(2)),
         )
         found = {"settings": best, "trials": trials}
     else:

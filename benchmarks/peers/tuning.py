@@ -14,15 +14,20 @@ def likeliest(options: Options) -> Settings:
 
 
 def tune(options: Options, speed: Callable[[Settings], float]) -> tuple[Settings, list[Settings]]:
-    """Vary one setting at a time, and keep what is faster. Returns the best, and all trials."""
-    best = likeliest(options)
-    if all(len(values) == 1 for values in options.values()):
-        return best, []
-    trials = [best | {"speed": (to_beat := speed(best))}]
+    """Vary one setting at a time, and keep what is faster. Returns the best, and all trials.
+
+    A setting's values are tried there and back, and each counts with its better trial. A slow
+    spell of the machine then does not decide between them.
+    """
+    best, trials = likeliest(options), []
     for name, values in options.items():
-        for value in values[1:]:
+        if len(values) == 1:
+            continue
+        speeds = dict.fromkeys(values, 0.0)
+        for value in [*values, *reversed(values)]:
             settings = best | {name: value}
             trials.append(settings | {"speed": (found := speed(settings))})
-            if found > MARGIN * to_beat:
-                best, to_beat = settings, found
+            speeds[value] = max(speeds[value], found)
+        speeds[values[0]] *= MARGIN
+        best[name] = max(values, key=speeds.__getitem__)
     return best, trials
