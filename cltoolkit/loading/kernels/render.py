@@ -14,7 +14,7 @@ from cltoolkit.data.records import (
     WIDTH,
     checksum,
 )
-from cltoolkit.loading.kernels import jpeg
+from cltoolkit.loading.kernels import jpeg, vectors
 from cltoolkit.loading.kernels.geometry import (
     BOX_SIZE,
     BOX_START,
@@ -30,13 +30,16 @@ from cltoolkit.loading.kernels.window import write_window
 
 # A JPEG is decoded at reduced scale while that leaves this many pixels for each of the output's.
 MIN_OVERSAMPLING = 3
+# Shuffled small images are over before the CPU sees a pattern, so each is asked for in advance.
+PREFETCH_BYTES = 2**14
 
 
 @kernel
 def render_plain(table: np.ndarray) -> None:
     """Raw pixels that need no resize. Small-image runs never compile more than this."""
     for row in range(len(table)):
-        work = table[row]
+        work, coming = table[row], table[min(row + 1, len(table) - 1)]
+        vectors.prefetch((coming[ADDRESS], min(coming[BYTES], PREFETCH_BYTES)))
         whole = 0, 0, work[RESIZED], work[RESIZED + 1]
         write_window(work, work[ADDRESS], work[WIDTH] * work[CHANNELS], whole)
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from cltoolkit.base.jit import inlined, pointer
 from cltoolkit.loading.kernels.geometry import BILINEAR
-from cltoolkit.loading.kernels.vectors import BLEND_BLOCK, blend_pixels, blend_rows
+from cltoolkit.loading.kernels.vectors import BLEND_BLOCK, blend_pixels, blend_rows, prefetch
 
 _SPILL = 4  # `blend_pixels` touches four values at a time
+_ROWS_AHEAD = 3
 
 
 @inlined
@@ -64,6 +65,9 @@ def resample(
     wide = np.zeros(values + _SPILL, np.float32)
     narrow = np.empty(len(lefts) * channels + _SPILL, np.float32)
     for row in range(len(tops)):
+        coming = min(row + _ROWS_AHEAD, len(tops) - 1)  # the CPU does not foresee a crop's lines
+        for line in range(tops[max(coming - 1, 0)], tops[coming]):
+            prefetch((source + (line - tops[0] + row_weights.shape[1]) * stride, values))
         _blend_line(source + (tops[row] - tops[0]) * stride, stride, row_weights[row], wide, values)
         taps = column_weights.shape[1]
         # The usual counts are spelt out so that the compiler unrolls them.

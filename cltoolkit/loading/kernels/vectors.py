@@ -17,6 +17,7 @@ BLEND_BLOCK = 64  # values per call of `blend_rows`
 
 _BYTE, _INT, _LONG, _FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _FUSE = ("contract",)
+_CACHE_LINE = 64
 
 
 def _from_ir(emit: Callable[..., Any]) -> Any:
@@ -130,6 +131,18 @@ def blend_pixels(
 def copy_bytes(builder: Any, source: Any, target: Any, count: Any) -> None:
     target, source = (builder.inttoptr(place, _BYTE.as_pointer()) for place in (target, source))
     cgutils.raw_memcpy(builder, target, source, count, 1)
+
+
+@_from_ir
+def prefetch(builder: Any, start: Any, count: Any) -> None:
+    """Ask the CPU to bring these bytes into its cache. A bad address does no harm."""
+    signature = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _INT, _INT, _INT])
+    hint = builder.module.declare_intrinsic("llvm.prefetch", signature.args[:1], signature)
+    reading, second_level, data = _INT(0), _INT(2), _INT(1)
+    stop = builder.add(start, count)
+    with cgutils.for_range_slice(builder, start, stop, _LONG(_CACHE_LINE)) as (address, _):
+        place = builder.inttoptr(address, _BYTE.as_pointer())
+        builder.call(hint, [place, reading, second_level, data])
 
 
 @_from_ir
