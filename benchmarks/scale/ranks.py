@@ -1,6 +1,7 @@
 """What one rank pays as the world grows."""
 
 import math
+import os
 import tempfile
 import time
 from itertools import islice
@@ -18,7 +19,7 @@ from cltoolkit.experiment.named import STRATEGIES
 from cltoolkit.launchers.processes import on_ranks
 
 WORLDS = (1, 8, 64, 256, 1024)
-LOCAL_BATCH, STEPS, ROUNDS = 128, 1000, 9
+LOCAL_BATCH, STEPS, ROUNDS = 128, 320, 100  # short turns, so that drift falls on all alike
 
 
 def loader_cost(fashion_mnist: str) -> None:
@@ -48,6 +49,7 @@ def loader_cost(fashion_mnist: str) -> None:
 
 def collectives(_: str) -> None:
     """Collectives in a step of ResNet-18 with 100 classes and 64 new samples, on two real ranks"""
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # or the profiler announces each start and stop
     print("| Strategy | Collectives | Bytes reduced |\n|---|---|---|")
     for name, (count, size) in on_ranks(2, _count_all, timeout=1200)[0].items():
         print(f"| {name} | {count:g} | {size:,.0f} |")
