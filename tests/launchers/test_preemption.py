@@ -66,7 +66,7 @@ def checkpoints():
     ("partition", "event"),
     [
         pytest.param("low", preempt, id="preemption"),
-        pytest.param("grace", preempt, id="preemption with GraceTime"),
+        pytest.param("grace", preempt, id="preemption with GraceTime", marks=long),
         pytest.param("low", requeue, id="scontrol requeue", marks=long),
         pytest.param("low", reach_time_limit, id="time limit", marks=long),
     ],
