@@ -1,8 +1,8 @@
 """`cltoolkit train`."""
 
-import gc
 from typing import TYPE_CHECKING
 
+from cltoolkit.base.startup import heavy_imports
 from cltoolkit.cli.arguments import Nproc, Words, config_of, start_ranks
 
 if TYPE_CHECKING:
@@ -18,13 +18,11 @@ def train(words: Words = None, nproc: Nproc = 1) -> None:
     """
     config = config_of(words)
     start_ranks(nproc, ["train", *(words or [])])
-    gc.disable()  # importing torch makes many objects that stay, and are no use to search
-    from cltoolkit import distributed
-    from cltoolkit.base.files import expand
-    from cltoolkit.experiment import build
+    with heavy_imports():
+        from cltoolkit import distributed
+        from cltoolkit.base.files import expand
+        from cltoolkit.experiment import build
 
-    gc.freeze()
-    gc.enable()
     results = build.train(config)
     if distributed.rank() == 0:
         print_results(results)

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from cltoolkit.base import files
+from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError
+from cltoolkit.base.startup import heavy_imports
 from cltoolkit.experiment.config import load_config
 from cltoolkit.experiment.schema import Config
 from cltoolkit.launchers import sweeps
@@ -71,8 +73,8 @@ def _with_default(config: Config, table: str, key: str, value: Any) -> Config:
 
 
 def _train(config: Config, stage_dir: str | None) -> None:
-    from cltoolkit.base.console import say
-    from cltoolkit.experiment import build
+    with heavy_imports():
+        from cltoolkit.experiment import build
 
     if stage_dir is not None and config.loader.stage_dir is None:  # only a node knows its $TMPDIR
         config = _with_default(

@@ -22,6 +22,7 @@ import cloudpickle
 from cltoolkit.base import files
 from cltoolkit.base.console import log
 from cltoolkit.base.errors import InputError, Interrupted
+from cltoolkit.base.startup import heavy_imports
 from cltoolkit.launchers import slurm
 from cltoolkit.launchers.profile import Profile
 from cltoolkit.launchers.records import Ending, Job
@@ -113,8 +114,9 @@ class _Attempt:
         self.task.snapshot.activate()
         if self.profile is not None and self.profile.cache_dir is not None:
             os.environ["CLTOOLKIT_CACHE"] = self.profile.cache_dir
-        from cltoolkit import distributed
-        from cltoolkit.training import preemption
+        with heavy_imports():
+            from cltoolkit import distributed
+            from cltoolkit.training import preemption
 
         work: Callable[[], Any] = pickle.loads(self.task.work)
         preemption.on_stall.append(self._stall)

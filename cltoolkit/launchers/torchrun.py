@@ -8,15 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cltoolkit.base.errors import InputError
+from cltoolkit.base.startup import heavy_imports
 
 ERROR_FILE = "CLTOOLKIT_ERROR_FILE"  # the first rank to fail writes the cause there
 
 
 def run_ranks(count: int, arguments: Sequence[str]) -> int:
     """Run `cltoolkit ARGUMENTS` on `count` ranks of this machine, and return the exit status."""
-    from torch.distributed import run
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    with heavy_imports():
+        from torch.distributed import run
+        from torch.distributed.elastic.multiprocessing.api import SignalException
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     options = [f"--nproc-per-node={count}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     options += ["--local-addr=127.0.0.1"]
