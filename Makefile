@@ -21,7 +21,7 @@ lint: tools
 coverage: tools  ## The tests, with the coverage of the package in all of their processes.
 	$(PYTEST) --cov --cov-report term-missing:skip-covered --cov-fail-under 90
 
-stress: tools  ## The long forms of the kill and preemption tests.
+stress: tools  ## 50 random kills, and the tests that are too long for `make test`.
 	$(BIN)/python scripts/kill_stress.py
 	$(BIN)/pytest -m long
 

@@ -34,6 +34,7 @@ def batches(workload):
 """
 
 
+@pytest.mark.long
 def test_a_toy_run_times_the_honest_and_refuses_a_contender_that_does_less(
     tmp_path, monkeypatch, capsys
 ):

@@ -144,7 +144,12 @@ def test_fused_momentum_starts_at_zero_when_the_first_fp16_step_overflows():
     assert toys.distance(weights(True), weights(False)) < 1e-3
 
 
-def test_every_strategy_trains_compiled_and_fused_as_it_does_plainly():
+@pytest.mark.parametrize(
+    "names",
+    [["agem", "derpp + si + lwf"], pytest.param(list(MAKERS), marks=pytest.mark.long)],
+    ids=["two forward passes", "all"],
+)
+def test_every_strategy_trains_compiled_and_fused_as_it_does_plainly(names):
     """Only torch.compile's code generator, which needs a C++ compiler, is left out."""
 
     def distances():
@@ -155,7 +160,8 @@ def test_every_strategy_trains_compiled_and_fused_as_it_does_plainly():
             return toys.weights(toys.trainer(make(), optimizer=optimizer, compile=fast))
 
         with torch.compiler.set_stance(force_backend="aot_eager"):
-            found = [toys.distance(weights(m, True), weights(m, False)) for m in MAKERS.values()]
+            makers = [MAKERS[name] for name in names]
+            found = [toys.distance(weights(make, True), weights(make, False)) for make in makers]
         return found, torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
     found, graphs = on_ranks(2, distances)[0]
