@@ -18,6 +18,8 @@ lint: tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# A worker that is forked in a test's folder would leave its counts there.
+coverage: export COVERAGE_FILE := $(CURDIR)/.coverage
 coverage: tools  ## The tests, with the coverage of the package in all of their processes.
 	$(PYTEST) --cov --cov-report term-missing:skip-covered --cov-fail-under 90
 
