@@ -1,7 +1,13 @@
 import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from cltoolkit.base.startup import heavy_imports
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -20,11 +26,11 @@ NEED_PROGRAMS = (
 
 
 @pytest.fixture(autouse=True)
-def cache(tmp_path_factory, monkeypatch):
+def cache(monkeypatch):
     """Each test, and each process that it starts, has an empty cache folder."""
-    folder = tmp_path_factory.mktemp("cache")
-    monkeypatch.setenv("CLTOOLKIT_CACHE", str(folder))
-    return folder
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        monkeypatch.setenv("CLTOOLKIT_CACHE", folder)
+        yield Path(folder)
 
 
 def pytest_addoption(parser):
@@ -37,14 +43,28 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with heavy_imports():
+        return (yield)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def one_process_if_quick(request):
-    def skip(*_, **__):
+    start = subprocess.Popen.__init__
+
+    def skip(*_):
         pytest.skip("it needs a second process")
+
+    def start_unless_python(process, args, *more, **settings):
+        if args[0] == sys.executable:  # libraries may still ask `uname` and the like
+            skip()
+        start(process, args, *more, **settings)
 
     with pytest.MonkeyPatch.context() as patch:
         if request.config.getoption("quick"):
             patch.setattr("multiprocessing.process.BaseProcess.start", skip)
+            patch.setattr(subprocess.Popen, "__init__", start_unless_python)
         yield
 
 

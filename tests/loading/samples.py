@@ -1,6 +1,6 @@
 """Images whose pixels say which sample they are, and a real photograph."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
@@ -35,6 +35,11 @@ def _photograph():
 
 def photo(width, height, mode="RGB"):
     """A photograph, shrunk to small sizes and tiled to large ones, so that it stays detailed."""
+    return _photo(width, height, mode).copy()
+
+
+@lru_cache(maxsize=64)
+def _photo(width, height, mode):
     image = _photograph().convert(mode)
     if width <= image.width and height <= image.height:
         return image.resize((width, height))

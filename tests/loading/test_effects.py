@@ -17,7 +17,7 @@ from torchvision.transforms import AutoAugmentPolicy, InterpolationMode, v2
 
 import cltoolkit as cl
 from cltoolkit.loading.pipelines import Pipelines
-from tests.loading.samples import column, epoch, noise, photo, photo_folder
+from tests.loading.samples import as_floats, column, epoch, noise, photo, photo_folder
 from tests.loading.test_transforms import both_versions, copies, fused, pil, to_float
 
 NEAREST, BILINEAR, BICUBIC = map(InterpolationMode, ["nearest", "bilinear", "bicubic"])
@@ -116,10 +116,12 @@ def test_motions_are_torchvisions(motion, number):
 
 
 def outcomes(transform, image, count):
+    """As floats. Images are converted all at once, which halves the time of most steps."""
     torch.manual_seed(0)
     random.seed(0)
     np.random.seed(0)
-    return torch.stack([transform(image) for _ in range(count)]).as_subclass(torch.Tensor)
+    found = [transform(image) for _ in range(count)]
+    return as_floats(found) if isinstance(found[0], Image.Image) else torch.stack(found)
 
 
 def distances(some, others):
@@ -140,7 +142,11 @@ def test_each_operation_of_a_policy_gives_torchvisions_pixels(T, kind, form):
     ]
     for policy in policies:
         transform = around(T, [policy], form)
-        ours, theirs = fused(image, transform, 600), outcomes(transform, image, 600)
+        ours = fused(image, transform, 600)
+        if form == "pil":
+            theirs = outcomes(policy, image, 600)
+        else:
+            theirs = outcomes(policy, v1.PILToTensor()(image), 600) / 255
         assert len(ours.unique(dim=0)) >= 18
         assert distances(ours, theirs).max() < 0.02 and distances(theirs, ours).max() < 0.02
 
@@ -151,7 +157,7 @@ def test_each_operation_of_timms_policy_gives_its_pixels(increasing, kind):
     settings = {"interpolation": kind, "img_mean": (124, 116, 104)}
     policy = timm_policies.rand_augment_transform("rand-m7-n1" + "-inc1" * increasing, settings)
     image, transform = photo(23, 18), around(v1, [policy], "pil")
-    ours, theirs = fused(image, transform, 1500), outcomes(transform, image, 1500)
+    ours, theirs = fused(image, transform, 1500), outcomes(policy, image, 1500)
     assert distances(ours, theirs).max() < 0.02 and distances(theirs, ours).max() < 0.02
 
 
@@ -188,8 +194,9 @@ def least_likely(ours, theirs):
 @both_versions
 @pytest.mark.parametrize("name", RANDOM)
 def test_outcomes_have_torchvisions_distribution(T, name):
-    image, transform = photo(24, 16), around(T, RANDOM[name](T), "pil")
-    assert least_likely(fused(image, transform, 6000), outcomes(transform, image, 1500)) > 1e-5
+    image, steps = photo(24, 16), RANDOM[name](T)
+    ours = fused(image, around(T, steps, "pil"), 6000)
+    assert least_likely(ours, outcomes(T.Compose(steps), image, 1500)) > 1e-5
 
 
 def test_that_comparison_tells_near_misses_apart():
@@ -199,8 +206,9 @@ def test_that_comparison_tells_near_misses_apart():
         (v1.RandAugment(2, 17), v1.RandAugment(2, 12)),
         (v1.RandomRotation((5, 30)), v1.RandomRotation((-30, -5))),
     ]
-    for ours, theirs in ([around(v1, [step], "pil") for step in pair] for pair in pairs):
-        assert least_likely(fused(image, ours, 6000), outcomes(theirs, image, 1500)) < 1e-5
+    for step, near_miss in pairs:
+        ours = fused(image, around(v1, [step], "pil"), 6000)
+        assert least_likely(ours, outcomes(near_miss, image, 1500)) < 1e-5
 
 
 @pytest.mark.parametrize(

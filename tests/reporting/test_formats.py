@@ -10,6 +10,8 @@ from cltoolkit import InputError
 from cltoolkit.reporting import plots, read_report, tables, write_report
 from tests.reporting.folders import write_run
 
+pytestmark = pytest.mark.xdist_group("formats")  # one process draws the report that they share
+
 TEXTS = [
     '=HYPERLINK("x")',
     "+1",
