@@ -4,10 +4,12 @@ import os
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numba
 import numpy as np
 import torch
+from numba.core.compiler_lock import global_compiler_lock
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.data.beton_writer import for_ffcv, write_file, write_images
@@ -25,7 +27,10 @@ def load_ffcv() -> Any:
     # TBB, numba's first choice, does not survive the fork that starts DataLoader workers.
     numba.config.THREADING_LAYER_PRIORITY = ["omp", "workqueue", "tbb"]  # type: ignore
     try:
-        import ffcv
+        # FFCV's import fills a typed dict, for which numba compiles for seconds. Only plain Python
+        # reads it. The lock keeps other threads from compiling while the name is replaced.
+        with global_compiler_lock, patch("numba.typed.Dict", dict):
+            import ffcv
     except (ImportError, OSError) as error:
         raise InputError(
             f"FFCV cannot be imported ({error}). Install a C++ compiler and its libraries (Debian: "

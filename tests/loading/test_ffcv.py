@@ -4,6 +4,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+import numba
 import numpy as np
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from torchvision.transforms import v2
 import cltoolkit as cl
 from cltoolkit.data import beton, beton_format, beton_writer
 from cltoolkit.data.records import CHANNELS
+from cltoolkit.launchers.processes import on_ranks
 from cltoolkit.loading import packed
 from tests.loading.samples import (
     as_floats,
@@ -53,6 +55,16 @@ def test_batches_span_files_and_adding_a_third_rewrites_neither(cache):
     (batch,) = epoch(cl.data.concat(leaves), 15, backend="ffcv")
     assert sorted(shown(batch)) == list(range(15))
     assert len(two) == 2 and two.items() < files_in(cache).items()
+
+
+def test_loading_ffcv_compiles_nothing_and_leaves_numba_as_it_was():
+    def load():
+        with event.install_recorder("numba:compile") as compiled:
+            beton_format.load_ffcv()
+        return len(compiled.buffer), numba.typed.Dict.__name__
+
+    require_ffcv()
+    assert on_ranks(1, load) == [(0, "Dict")]
 
 
 def test_50_leaves_compile_nothing_that_two_did_not_and_hold_no_file_open():
