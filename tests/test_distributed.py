@@ -14,6 +14,9 @@ from cltoolkit import distributed
 from cltoolkit.base import console, ranks
 from cltoolkit.launchers.processes import on_ranks
 from cltoolkit.launchers.torchrun import run_ranks
+from cltoolkit.loading.kernels import geometry, render
+from cltoolkit.memory import slots
+from tests import toys
 from tests.srun_variables import become, task
 
 
@@ -135,3 +138,14 @@ def test_a_rank_that_fails_alone_does_not_wait_for_the_others_at_exit(error, lea
         assert caught is error
     distributed._leave_at_exit()
     assert calls == ["stop"] * leaves
+
+
+def test_forked_ranks_start_with_the_kernels_that_training_calls():
+    def train():
+        kernels = render.render_plain, geometry.place, slots._offer
+        before = [list(kernel.signatures) for kernel in kernels]
+        toys.weights(toys.trainer())
+        return before, [list(kernel.signatures) for kernel in kernels]
+
+    ((before, after),) = on_ranks(1, train)
+    assert all(before) and after == before

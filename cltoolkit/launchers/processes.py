@@ -17,7 +17,7 @@ import cloudpickle
 
 Value = TypeVar("Value")
 
-_SLOW_TO_IMPORT = ("timm", "peft")
+_SLOW_TO_IMPORT = ("timm", "peft", "pytest")
 
 
 class RankDiedError(RuntimeError):
