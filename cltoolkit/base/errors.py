@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+ECHO = "by peer"  # gloo's word for a rank that has died. That rank has the cause, or else srun has.
 
 
 class InputError(ValueError):
@@ -30,6 +31,10 @@ class Interrupted(SystemExit):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Interrupted, (self.signal, self.step)
+
+
+def is_echo(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and ECHO in str(error)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

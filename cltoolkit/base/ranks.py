@@ -16,6 +16,8 @@ SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 TORCHRUNS_SHUTDOWN_SECONDS = 30
 SHUTDOWN_SECONDS = 1800  # under our launchers; launch/*.sh have it too
 
+ERROR_FILE_VARIABLE = "CLTOOLKIT_ERROR_FILE"  # under --nproc, the first rank to fail writes there
+
 # Below the ports that Linux hands out by itself.
 _PORTS = range(20000, 32000)
 _PORTS_PER_JOB = 61  # shares no factor with their number, so that jobs in a row all differ

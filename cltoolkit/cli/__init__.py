@@ -10,7 +10,7 @@ from typing import NoReturn
 import typer
 
 from cltoolkit.base import ranks
-from cltoolkit.base.errors import InputError
+from cltoolkit.base.errors import InputError, is_echo
 from cltoolkit.cli import cluster, evaluate, node, report, train
 
 app = typer.Typer(
@@ -43,7 +43,7 @@ def main() -> None:
         if not ranks.place().is_rank:
             raise
         rank = f"Rank {ranks.place().rank}"
-        if isinstance(error, RuntimeError) and "by peer" in str(error):
+        if is_echo(error):
             _fail(f"{rank} stops, since another rank has ended.", is_cause=False)
         traceback.print_exception(error)
         _fail(f"{rank} failed with {error!r}")
@@ -52,7 +52,7 @@ def main() -> None:
 def _fail(message: str, is_cause: bool = True) -> NoReturn:
     """Under --nproc, the first rank with a cause leaves it for the launcher to print."""
     is_rank = ranks.place().is_rank
-    shared = os.environ.get("CLTOOLKIT_ERROR_FILE") if is_rank else None
+    shared = os.environ.get(ranks.ERROR_FILE_VARIABLE) if is_rank else None
     if shared is None:
         sys.stderr.write(f"error: {message}\n")
     elif is_cause:

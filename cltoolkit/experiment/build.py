@@ -24,6 +24,7 @@ from cltoolkit.experiment.schema import (
 )
 from cltoolkit.sampling.permutation import shuffled
 from cltoolkit.training import Results, Trainer
+from cltoolkit.training.schedules import check_lengths
 
 
 def train(config: Config, extend: bool = False) -> Results:
@@ -40,6 +41,7 @@ def train(config: Config, extend: bool = False) -> Results:
 
 def build(config: Config) -> tuple[Trainer, Benchmark]:
     """Check all that can be checked without training. This downloads any data and weights."""
+    check_lengths(config.train)  # the trainer does too, but only after data and weights are loaded
     config = with_preprocessing_settled(config)
     strategy = build_strategy(config.strategy, "strategy")
     if config.strategy.penalty is not None:

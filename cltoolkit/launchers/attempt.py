@@ -9,13 +9,12 @@ import traceback
 from typing import Any, NoReturn
 
 from cltoolkit.base.console import log
-from cltoolkit.base.errors import STOP_SIGNALS, InputError
+from cltoolkit.base.errors import STOP_SIGNALS, InputError, is_echo
 from cltoolkit.launchers import slurm
 from cltoolkit.launchers.profile import Profile
 from cltoolkit.launchers.records import Ending, Job
 from cltoolkit.launchers.signal_log import SignalLog
 
-ECHO = "by peer"  # gloo's word for a rank that has died. That rank has the cause, or else srun has.
 _TIME_LIMIT = signal.SIGUSR2  # the one that submitit asks for
 _REQUEUE_PATIENCE = 60  # seconds
 _LAST_SECONDS = 10  # of a job, which are kept for the requeue
@@ -164,10 +163,6 @@ class Attempt:
                 self.job.write_ending(self.restart, Ending("failed", reason, self.rank))
         finally:
             exit_now(1)
-
-
-def is_echo(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and ECHO in str(error)
 
 
 def cause_of(number: int) -> str:

@@ -14,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from cltoolkit.base.errors import STOP_SIGNALS, InputError
-from cltoolkit.launchers.attempt import ECHO, Attempt, cause_of, exit_now, handle_signals
+from cltoolkit.base.errors import ECHO, STOP_SIGNALS, InputError
+from cltoolkit.launchers.attempt import Attempt, cause_of, exit_now, handle_signals
 from cltoolkit.launchers.profile import Profile
 from cltoolkit.launchers.scripts import Script
 from cltoolkit.launchers.snapshot import Snapshot, python_command

@@ -113,12 +113,13 @@ def wait_for(runs: Sequence[Path]) -> list[RunStatus]:
     """Return once no run is queued or running. It outlasts a short outage of SLURM."""
     began = answered = time.monotonic()
     found = fates(runs)
-    told: dict[Path, Fate] = {}
+    told: dict[Path, str] = {}
     while any(fate.is_active or fate.is_leaving for fate in found):
         for run, fate in zip(runs, found, strict=True):
-            if told.get(run) != fate:
-                told[run] = fate
-                log.info(f"{run.name}: {fate.state}. {fate.reason or ''}".rstrip())
+            news = f"{run.name}: {fate.state}. {fate.reason or ''}".rstrip()
+            if told.get(run) != news:
+                told[run] = news
+                log.info(news)
         _pause(began)
         try:
             found = fates(runs)

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from cltoolkit.base.console import log
-from cltoolkit.base.errors import Interrupted
+from cltoolkit.base.errors import Interrupted, is_echo
 from cltoolkit.base.startup import heavy_imports
 from cltoolkit.launchers import child, records
-from cltoolkit.launchers.attempt import Attempt, exit_now, handle_signals, is_echo
+from cltoolkit.launchers.attempt import Attempt, exit_now, handle_signals
 from cltoolkit.launchers.profile import Profile
 from cltoolkit.launchers.records import Job
 from cltoolkit.launchers.scripts import Script

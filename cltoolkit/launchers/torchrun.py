@@ -14,8 +14,6 @@ from cltoolkit.base import ranks
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.startup import heavy_imports
 
-ERROR_FILE = "CLTOOLKIT_ERROR_FILE"  # the first rank to fail writes the cause there
-
 
 def run_ranks(count: int, arguments: Sequence[str]) -> int:
     """Run `cltoolkit ARGUMENTS` on `count` ranks of this machine, and return the exit status."""
@@ -36,7 +34,7 @@ def run_ranks(count: int, arguments: Sequence[str]) -> int:
     logging.disable(logging.CRITICAL)  # its reports only say that a rank has failed
     with tempfile.TemporaryDirectory() as folder:
         error_file = Path(folder) / "error"
-        os.environ[ERROR_FILE] = str(error_file)
+        os.environ[ranks.ERROR_FILE_VARIABLE] = str(error_file)
         try:
             run.run(run.parse_args([*options, "--log-dir", folder, "-m", "cltoolkit", *arguments]))
         except SignalException as stop:

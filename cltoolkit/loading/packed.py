@@ -89,6 +89,10 @@ def abandon(pending: Iterable[Pending]) -> None:
     wait([future for job in pending for future in job.futures if not future.cancel()])
 
 
+def steps_that_fill(job_bytes: int, batch_bytes: int) -> int:
+    return min(math.ceil(job_bytes / batch_bytes), MAX_JOB_STEPS)
+
+
 class PackedBackend:
     def __init__(
         self,
@@ -117,7 +121,7 @@ class PackedBackend:
 
     def steps_per_job(self, work: Pass) -> int:
         job_bytes = JOB_BYTES if self._feed.device.type == "cpu" else GPU_JOB_BYTES
-        return min(math.ceil(job_bytes / self._batch_bytes(work)), MAX_JOB_STEPS)
+        return steps_that_fill(job_bytes, self._batch_bytes(work))
 
     def jobs_ahead(self, work: Pass) -> int:
         """How many jobs must be under way to keep all threads at work."""

@@ -12,7 +12,7 @@ from cltoolkit.data.sources import ArraySource, Source
 from cltoolkit.loading import device, planning
 from cltoolkit.loading.batch import Batch, Job, Pass, labels_of, split
 from cltoolkit.loading.device import DeviceFeed
-from cltoolkit.loading.packed import GPU_JOB_BYTES, MAX_JOB_STEPS
+from cltoolkit.loading.packed import GPU_JOB_BYTES, steps_that_fill
 from cltoolkit.loading.readers import Readers
 
 MAX_SOURCES = 8  # each costs a round of kernel launches per job
@@ -42,7 +42,7 @@ class ResidentBackend:
     def batches(self, work: Pass) -> Iterator[Batch]:
         example: Any = work.data.sources[0]
         batch_bytes = work.local_batch_size * 4 * example.pixels[0].size
-        for job in work.jobs(min(max(GPU_JOB_BYTES // batch_bytes, 1), MAX_JOB_STEPS)):
+        for job in work.jobs(steps_that_fill(GPU_JOB_BYTES, batch_bytes)):
             x, labels = self._feed.beside_step(lambda: self._make(work, job))  # noqa: B023
             yield from split(job, x, list(labels), work.world)
 

@@ -43,7 +43,12 @@ def options_for(options: TrainOptions, experience: int) -> TrainOptions:
     return options.model_copy(update=own)
 
 
-def check_length(options: TrainOptions) -> None:
+def check_lengths(options: TrainOptions) -> None:
+    _check_length(options_for(options, 0))
+    _check_length(options)
+
+
+def _check_length(options: TrainOptions) -> None:
     given = [key for key, unset in _NO_LENGTH.items() if getattr(options, key) != unset]
     if len(given) > 1:
         unset = f"train.{given[1]}=none"

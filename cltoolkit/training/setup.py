@@ -67,8 +67,7 @@ class Setup:
                     "There is a scheduler, and also train.schedule, warmup_steps or milestones. "
                     "Use only one of the two."
                 )
-        for options in first, self.train:
-            schedules.check_length(options)
+        schedules.check_lengths(self.train)
         if first.gamma is not None and not (first.milestones or self.train.milestones):
             raise InputError("train.gamma is the factor at each of train.milestones. Set those.")
 

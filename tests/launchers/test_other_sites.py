@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import cltoolkit as cl
-from cltoolkit.launchers import slurm
+from cltoolkit.launchers import slurm, status
 from cltoolkit.launchers.cluster_check import check_cluster
-from cltoolkit.launchers.records import Job, write_returned
+from cltoolkit.launchers.records import RETURNED, Job, write_returned
 from tests.launchers.experiment import ONE_NODE, ROOT, mark
 
 STAND_IN = """#!/bin/sh
@@ -81,6 +81,16 @@ def test_a_sweep_longer_than_an_array_is_split_and_keeps_its_cap(limit):
     assert submission.jobs == ["1_0", "1_1", "2_0", "2_1", "3"]
     assert [asked(job, "array") for job in (1, 2, 3)] == ["0-1%1", "0-1%1", None]
     assert [asked(job, "dependency") for job in (1, 2, 3)] == [None, "afterany:1", "afterany:2"]
+
+
+def test_waiting_tells_once_of_a_run_that_finishes_and_then_leaves_the_queue(monkeypatch, caplog):
+    submission = submit_sweep(2, cluster=ONE_NODE)
+    write_returned(submission.runs[0] / RETURNED, None)
+    mark("squeue").write_text("1_0|COMPLETING|None\n1_1|RUNNING|None\n")
+    later_queues = iter(["1_1|RUNNING|None\n", ""])
+    monkeypatch.setattr(status, "_pause", lambda _: mark("squeue").write_text(next(later_queues)))
+    submission.wait()
+    assert caplog.messages.count("n=0: finished.") == 1
 
 
 def test_a_refused_array_takes_the_earlier_ones_out_of_the_queue():

@@ -32,6 +32,7 @@ def tiny(tmp_path, monkeypatch):
     return "model.name=transformers/tiny", *settings, *budget
 
 
+@pytest.mark.slow
 def test_the_report_shows_replay_holding_the_english_loss(tiny):
     for share in 0, 0.25:
         printed = in_process(
@@ -86,6 +87,11 @@ def test_packed_tokens_train_as_their_text_does_and_lora_opens_with_from_pretrai
 def test_a_mistake_is_named(tiny, override, message):
     with pytest.raises(cl.InputError, match=message):
         build.train(load_config(EXAMPLE, [*tiny, override]))
+
+
+def test_two_lengths_are_refused_before_the_texts_and_the_model_are_looked_for():
+    with pytest.raises(cl.InputError, match=r"train\.steps and train\.tokens both set"):
+        build.build(load_config(EXAMPLE, ["train.steps=5", "model.name=transformers/./missing"]))
 
 
 def planes():
