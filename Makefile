@@ -13,7 +13,7 @@ run: .venv/installed  ## Train the default experiment.
 test: lint docs  ## Lint, then run the tests. One that lacks a system package skips, and names it.
 	$(PYTEST)
 
-quick: lint  ## Lint, then run the tests that need no cluster and no second process.
+quick: lint  ## Lint, then run the fast tests that need no cluster and no second process.
 	$(PYTEST) --quick -rfE
 
 docs: .venv/installed-dev  ## Build the manual in build/site. A broken link is an error.

@@ -34,7 +34,7 @@ def cache(monkeypatch):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="Skip tests that need a second process.")
+    parser.addoption("--quick", action="store_true", help="Skip slow tests and second processes.")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -69,6 +69,8 @@ def one_process_if_quick(request):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and item.config.getoption("quick"):
+        pytest.skip("it takes seconds")
     if item.get_closest_marker("gpu"):
         import torch
 

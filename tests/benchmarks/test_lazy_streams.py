@@ -178,6 +178,7 @@ def test_the_stores_of_dropped_experiences_are_deleted(tmp_path, cache):
     assert not list(cache.rglob("*.pack"))
 
 
+@pytest.mark.slow
 def test_a_long_stream_leaves_the_buffer_one_flat_source():
     strategy, data = cl.strategies.Replay(200), toys.images(5000)
     stream = b.from_stream([data], TEST, keep_past=False).online(5).take(1500)

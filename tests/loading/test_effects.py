@@ -133,6 +133,7 @@ def distances(some, others):
 @both_versions
 @pytest.mark.parametrize("kind", [NEAREST, BILINEAR], ids=["nearest", "bilinear"])
 @pytest.mark.parametrize("form", ["pil", "uint8"])
+@pytest.mark.slow
 def test_each_operation_of_a_policy_gives_torchvisions_pixels(T, kind, form):
     image = photo(23, 18)
     policies = [
@@ -193,12 +194,14 @@ def least_likely(ours, theirs):
 
 @both_versions
 @pytest.mark.parametrize("name", RANDOM)
+@pytest.mark.slow
 def test_outcomes_have_torchvisions_distribution(T, name):
     image, steps = photo(24, 16), RANDOM[name](T)
     ours = fused(image, around(T, steps, "pil"), 6000)
     assert least_likely(ours, outcomes(T.Compose(steps), image, 1500)) > 1e-5
 
 
+@pytest.mark.slow
 def test_that_comparison_tells_near_misses_apart():
     image = photo(24, 16)
     pairs = [
@@ -219,6 +222,7 @@ def test_that_comparison_tells_near_misses_apart():
         {"auto_augment": "rand-m8-mstd101", "interpolation": "bicubic", "re_prob": 0.5},
     ],
 )
+@pytest.mark.slow
 def test_timms_training_transform_has_its_distribution(settings):
     image, transform = photo(40, 30), create_transform(16, is_training=True, **settings)
     assert least_likely(fused(image, transform, 6000), outcomes(transform, image, 1500)) > 1e-5

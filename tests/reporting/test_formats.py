@@ -120,6 +120,7 @@ def test_plots_show_means_and_deviations_over_the_runs_that_reach_each_experienc
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.slow
 def test_a_hundred_experiences_beside_one_are_drawn_whatever_the_users_style(tmp_path):
     long = [[0.5] * (row + 1) for row in range(100)]
     write_run(tmp_path / "long", {"benchmark.experiences": 100}, long)

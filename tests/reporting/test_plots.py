@@ -1,6 +1,7 @@
 import warnings
 
 import numpy as np
+import pytest
 from matplotlib.colors import to_hex
 from matplotlib.text import Text
 
@@ -81,6 +82,7 @@ def test_every_plot_of_validation_figures_says_so(tmp_path):
         assert any("validation" in text.get_text() for text in make(groups).findobj(Text))
 
 
+@pytest.mark.slow
 def test_letters_get_a_font_that_has_them_or_else_one_warning(tmp_path):
     in_stix, rare = "\N{CIRCLED LATIN CAPITAL LETTER A}", "\U00020000\U0002a6d6"
     families, missing = fonts_for([in_stix])

@@ -99,6 +99,7 @@ def test_with_batchnorm_accumulation_is_another_experiment():
 
 
 @each_strategy
+@pytest.mark.slow
 def test_a_strategy_works_with_a_growing_head_and_bf16_and_channels_last(name):
     torch.manual_seed(0)
     model = cl.models.cnn(toys.SHAPE, hidden=[4, 4])

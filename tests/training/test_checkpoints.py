@@ -172,6 +172,7 @@ DAMAGES = {
 
 @pytest.mark.parametrize("stop", [8, None])
 @pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.slow
 def test_a_run_with_any_one_damaged_file_ends_at_the_right_weights(tmp_path, damage, stop):
     def run(output, stop=None):
         settings = {"checkpoint": {"every_steps": 5}} if output else {}
@@ -190,6 +191,7 @@ def test_a_run_with_any_one_damaged_file_ends_at_the_right_weights(tmp_path, dam
         assert toys.distance(torch.load(copy / "model.pt"), right) == 0, path.name
 
 
+@pytest.mark.slow
 def test_one_damaged_run_does_not_take_down_the_report_of_the_others(tmp_path):
     train(tmp_path / "whole")
     for name in ("run.json", "results.json", "config.toml", "metrics.jsonl"):
