@@ -57,7 +57,8 @@ def one_process_if_quick(request):
         pytest.skip("it needs a second process")
 
     def start_unless_python(process, args, *more, **settings):
-        if args[0] == sys.executable:  # libraries may still ask `uname` and the like
+        # Libraries may still ask `uname` and the like.
+        if isinstance(args, list | tuple) and args[0] == sys.executable:
             skip()
         start(process, args, *more, **settings)
 
