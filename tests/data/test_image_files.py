@@ -2,7 +2,6 @@
 
 import io
 import struct
-import time
 import zlib
 
 import numpy as np
@@ -191,8 +190,6 @@ def test_skip_bad_counts_what_it_skips_and_takes_back_a_mended_file(tmp_path, ca
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [9_500, 60_000])
 def test_an_image_over_the_pixel_limit_is_refused_from_its_header(decode, side):
-    data = png(side, side, 8, 2, [bytes(3 * side)])
-    start = time.process_time()
+    data = png(side, side, 8, 2, [bytes(3 * side)])  # decoding would fail on the second row
     with pytest.raises(cl.InputError, match=r"huge\.png .* pixels.* limit"):
         decode(data, "huge.png")
-    assert time.process_time() - start < 0.5

@@ -1,5 +1,6 @@
 """Models as they come."""
 
+import copy
 from types import SimpleNamespace
 
 import pytest
@@ -36,7 +37,18 @@ def test_an_output_without_logits_is_named():
         toys.weights(toys.trainer(model=Wrapping(lambda **parts: tuple(parts.values()))))
 
 
-def test_a_hugging_face_model_trains_and_gives_its_features():
+class ClassToken(nn.Module):
+    """The backbone of a Hugging Face ViT, spelled out."""
+
+    def __init__(self, vit):
+        super().__init__()
+        self.vit = vit
+
+    def forward(self, x):
+        return self.vit(pixel_values=x).last_hidden_state[:, 0]
+
+
+def test_a_hugging_face_model_trains_as_its_backbone_and_head_do():
     import transformers
 
     config = transformers.ViTConfig(
@@ -51,9 +63,16 @@ def test_a_hugging_face_model_trains_and_gives_its_features():
     )
     torch.manual_seed(0)
     model = transformers.ViTForImageClassification(config).eval()
-    trainer = toys.trainer(s.ICaRL(24), model, torch.optim.Adam, 0.01, epochs=8)
-    assert trainer.fit(toys.benchmark(None)).final_accuracy > 0.5
-    assert trainer.strategy.totals["features"].shape == (6, 8)
+    untrained, twin = copy.deepcopy(model), copy.deepcopy(model)
+    found, expected = s.ICaRL(24), s.ICaRL(24)
+    toys.weights(toys.trainer(found, model))
+    toys.weights(
+        toys.trainer(expected, cl.models.Classifier(ClassToken(twin.vit), twin.classifier))
+    )
+    assert toys.distance(model.state_dict(), twin.state_dict()) == 0
+    assert toys.distance(model.state_dict(), untrained.state_dict()) > 0.01
+    assert found.totals["features"].shape == (6, 8)
+    assert torch.equal(found.totals["features"], expected.totals["features"])
 
 
 class Cosine(nn.Module):
