@@ -10,6 +10,8 @@ Level = np.int32
 Real = np.float32
 
 _HALF = np.float32(0.5)
+_ONE = np.float32(1)
+_TOP_LEVEL = np.float32(255)
 _RED, _GREEN, _BLUE = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -81,7 +83,7 @@ def hue(sample: int, arguments: int) -> None:
 def hue_as_pillow(sample: int, arguments: int) -> None:
     """As `hue`, by way of a hue and a saturation of 8 bits, which moves pixels by a few levels.
 
-    The precision of each step is Pillow's, since it decides which way a tie is cut off.
+    The order of the steps is Pillow's, since it decides which way a tie is cut off.
     """
     image = image_of(sample)
     if image.shape[2] == 1:
@@ -95,7 +97,7 @@ def hue_as_pillow(sample: int, arguments: int) -> None:
         highest = max(red, green, blue)
         spread = np.float32(highest - min(red, green, blue))
         hue_level = (_hue_level(red, green, blue, highest, spread) + turn) & 255
-        saturation_level = np.int32(spread / np.float32(max(highest, np.int32(1))) * 255.0)
+        saturation_level = np.int32(spread / np.float32(max(highest, np.int32(1))) * _TOP_LEVEL)
         spread = np.float32(highest) * np.float32(saturation_level) * np.float32(1 / 255)
         angle = np.float32(np.int32(hue_level)) * np.float32(6 / 255) * spread
         _paint(values, pixel, highest, spread, angle)
@@ -105,14 +107,14 @@ def hue_as_pillow(sample: int, arguments: int) -> None:
 def _hue_level(red: Level, green: Level, blue: Level, highest: Level, spread: Real) -> Level:
     is_red = highest == red
     is_green = highest == green
-    start = 0.0 if is_red else 2.0 if is_green else 4.0
+    start = np.float32(0) if is_red else np.float32(2) if is_green else np.float32(4)
     behind = blue if is_red else red if is_green else green
     ahead = green if is_red else blue if is_green else red
-    divisor = spread if spread > 0 else np.float32(1)
-    behind_lack = np.float32(np.int32(highest - behind)) / divisor
-    ahead_lack = np.float32(np.int32(highest - ahead)) / divisor
-    share = np.float32(start + behind_lack - ahead_lack) * (1 / 6)
-    return np.int32(np.float32(share + 1 if share < 0 else share) * 255.0)
+    # Pillow adds the lack of `behind` and takes off that of `ahead`. The lower one's lack is 1.
+    lack = np.float32(np.int32(highest - max(behind, ahead))) / (spread if spread > 0 else _ONE)
+    sixths = (start + _ONE) - lack if behind < ahead else (start - _ONE) + lack
+    share = (sixths if spread > 0 else start) / np.float32(6)
+    return np.int32((share + _ONE if share < 0 else share) * _TOP_LEVEL)
 
 
 @inlined
