@@ -130,6 +130,22 @@ def distances(some, others):
     return torch.stack([((others - one).abs() > 1.01 / 255).float().mean(1).min() for one in some])
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_rows_that_move_whole_are_exact_up_to_leaving_the_frame(channels):
+    image = pil(noise(1, 3, 4)[0][..., :channels])
+    shifts = v2.RandomAffine(0, translate=(1, 1), fill=153)
+    found = fused(image, around(v2, [shifts], "pil"), 1000)
+    expected = [
+        v2.functional.affine(image, 0, [x, y], 1, [0, 0], fill=153)
+        for x in range(-image.width, image.width + 1)
+        for y in range(-image.height, image.height + 1)
+    ]
+    expected = as_floats([np.atleast_3d(each) for each in expected])
+    assert distances(found, expected).max() == 0 and distances(expected, found).max() == 0
+    steep = v2.RandomAffine(0, shear=(80.3, 80.3), fill=153)
+    assert gaps(image, around(v2, [steep], "pil")).max() == 0
+
+
 @both_versions
 @pytest.mark.parametrize("kind", [NEAREST, BILINEAR], ids=["nearest", "bilinear"])
 @pytest.mark.parametrize("form", ["pil", "uint8"])

@@ -10,7 +10,7 @@ import numpy as np
 
 from cltoolkit.base.jit import inlined
 from cltoolkit.loading.kernels import vectors
-from cltoolkit.loading.kernels.calls import arguments_at, as_byte, image_of, values_of
+from cltoolkit.loading.kernels.calls import arguments_at, as_byte, image_of
 
 Numbers = float | np.ndarray
 
@@ -36,6 +36,7 @@ CUT, FADED, FADED_TO_FILL = range(3)
 
 _FRACTION_BITS = 32
 _ONE = 2**_FRACTION_BITS
+_WORD = 4  # bytes: a pixel is moved at once, whatever its channels
 _BORDER = 2  # pixels that a filter may reach beyond the image
 
 
@@ -62,34 +63,54 @@ def _inverse(arguments: np.ndarray) -> tuple[tuple[int, int, int], tuple[int, in
 
 def nearest(sample: int, arguments: int) -> None:
     image = image_of(sample)
-    if image.shape[2] == 1:
-        _nearest(image, 1, arguments_at(arguments))
-    else:
-        _nearest(image, 3, arguments_at(arguments))
+    height, width, channels = image.shape
+    settings = arguments_at(arguments)
+    (first_x, x_by_column, x_by_row), (first_y, y_by_column, y_by_row) = _inverse(settings)
+    source = _followed_by_fill(image, settings[_FILL:])
+    origins = np.empty(width, np.uint32)
+    line = np.empty(width * channels + _WORD, np.uint8)
+    for row in range(height):
+        x = first_x + row * x_by_row
+        y = first_y + row * y_by_row
+        start = np.int64(source.ctypes.data)  # in the loop, or numba would free `source` before it
+        target = np.int64(image[row].ctypes.data)
+        if x_by_column == _ONE and y_by_column == 0:
+            _slide(start, image.shape, x >> _FRACTION_BITS, y >> _FRACTION_BITS, target)
+            continue
+        for column in range(width):
+            left = np.uint32((x + column * x_by_column) >> _FRACTION_BITS)  # huge if negative
+            top = np.uint32((y + column * y_by_column) >> _FRACTION_BITS)
+            is_inside = (left < np.uint32(width)) & (top < np.uint32(height))
+            origins[column] = (top * width + left) * channels if is_inside else image.size
+        for column in range(width):  # each word's spare bytes are overwritten by the next
+            place = np.int64(line.ctypes.data) + column * channels
+            vectors.copy_bytes((start + origins[column], place, _WORD))
+        vectors.copy_bytes((line.ctypes.data, target, width * channels))
 
 
 @inlined
-def _nearest(image: np.ndarray, channels: int, arguments: np.ndarray) -> None:
-    """`channels` is a constant, so that its loops are unrolled."""
-    height, width = image.shape[:2]
-    (first_x, x_by_column, x_by_row), (first_y, y_by_column, y_by_row) = _inverse(arguments)
-    values = values_of(image)
-    source = np.empty(len(values) + channels, np.uint8)  # it ends with a pixel of the fill
-    vectors.copy_bytes((values.ctypes.data, source.ctypes.data, len(values)))
+def _followed_by_fill(image: np.ndarray, fill: np.ndarray) -> np.ndarray:
+    """A flat copy of `image`, with one more row that holds the fill."""
+    _, width, channels = image.shape
+    source = np.empty(image.size + width * channels + _WORD, np.uint8)
+    vectors.copy_bytes((image.ctypes.data, source.ctypes.data, image.size))
     for channel in range(channels):
-        source[len(values) + channel] = as_byte(arguments[_FILL + channel] + 0.5)
-    origins = np.empty(width, np.uint32)
-    for row in range(height):
+        level = as_byte(fill[channel] + 0.5)
         for column in range(width):
-            x = (first_x + row * x_by_row + column * x_by_column) >> _FRACTION_BITS
-            y = (first_y + row * y_by_row + column * y_by_column) >> _FRACTION_BITS
-            is_inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
-            origins[column] = (y * width + x) * channels if is_inside else len(values)
-        line = values[row * width * channels :]
-        for column in range(width):
-            origin = np.int64(origins[column])
-            for channel in range(channels):
-                line[column * channels + channel] = source[origin + channel]
+            source[image.size + column * channels + channel] = level
+    return source
+
+
+@inlined
+def _slide(source: int, shape: tuple[int, int, int], left: int, top: int, target: int) -> None:
+    """Write a row that shows row `top` from column `left` on, as shifts and level shears do."""
+    height, width, channels = shape
+    stride = width * channels
+    vectors.copy_bytes((source + height * stride, target, stride))
+    if 0 <= top < height and abs(left) < width:
+        origin = source + top * stride + max(left, 0) * channels
+        place = target + max(-left, 0) * channels
+        vectors.copy_bytes((origin, place, (width - abs(left)) * channels))
 
 
 def bilinear(sample: int, arguments: int) -> None:
