@@ -30,6 +30,7 @@ from cltoolkit.base.errors import InputError, Interrupted
 # Ranks may wait this long while one of them downloads or packs. The watchdog finds real hangs.
 TIMEOUT = timedelta(hours=12)
 _LATE_SECONDS = 120  # after which a rank says whom it waits for
+_GLOO_SECONDS = 0.1  # its threads need microseconds, once the kernel has scheduled them
 
 Value = TypeVar("Value")
 
@@ -107,6 +108,9 @@ def start(kind: str = "auto") -> torch.device:
     device = pick_device(kind)
     problem = None if kind == "cpu" else _gpu_problem(device)
     place = ranks.place()
+    if dist.is_initialized() or place.is_rank:
+        atexit.unregister(_let_gloo_finish)
+        atexit.register(_let_gloo_finish)
     if dist.is_initialized() or not place.is_rank:
         if problem:
             raise InputError(problem)
@@ -271,6 +275,14 @@ def in_step() -> Iterator[None]:
         _is_out_of_step = False
         raise
     _is_out_of_step = False
+
+
+def _let_gloo_finish() -> None:
+    """gloo's threads take the GIL to free their last tensors, which aborts an exiting Python.
+
+    They cannot be joined: torch's own modules keep a destroyed group, and so its threads, alive.
+    """
+    time.sleep(_GLOO_SECONDS)
 
 
 def _leave_at_exit() -> None:

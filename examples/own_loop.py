@@ -1,6 +1,7 @@
 """Your own training loop, with only our loader. Run it with torchrun, on any number of ranks."""
 
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -33,3 +34,4 @@ with cl.make_loader([new, old], batch_size=128, ratios=[1, 3], device=device) as
 if dist.get_rank() == 0:
     print(f"Norm of the head's weights: {model.module.head.weight.norm():.4f}")
 dist.destroy_process_group()
+time.sleep(0.1)  # a gloo thread that is still freeing a tensor would abort Python's exit

@@ -5,6 +5,7 @@ cltoolkit submit examples/plain_ddp.py output=runs/plain --cluster PROFILE -- --
 """
 
 import argparse
+import time
 from pathlib import Path
 
 import torch
@@ -48,3 +49,4 @@ for step in range(done + 1, arguments.steps + 1):
         partial.replace(checkpoint)
 
 dist.destroy_process_group()
+time.sleep(0.1)  # a gloo thread that is still freeing a tensor would abort Python's exit
