@@ -5,6 +5,7 @@ even when the group is NCCL, so control messages never wait for a GPU.
 """
 
 import atexit
+import io
 import json
 import logging
 import os
@@ -29,8 +30,10 @@ from cltoolkit.base.errors import InputError, Interrupted
 
 # Ranks may wait this long while one of them downloads or packs. The watchdog finds real hangs.
 TIMEOUT = timedelta(hours=12)
+_MEETING_TIMEOUT = timedelta(minutes=30)
 _LATE_SECONDS = 120  # after which a rank says whom it waits for
 _GLOO_SECONDS = 0.1  # its threads need microseconds, once the kernel has scheduled them
+_PIECE_BYTES = 2**24
 
 Value = TypeVar("Value")
 
@@ -175,7 +178,7 @@ def _meet(place: ranks.Place) -> dist.Store:
     )
     late.start()
     try:
-        store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(minutes=30)))
+        store = _store_of_tasks(place) if place.is_from_srun else _store_of_launcher()
     except dist.DistNetworkError as error:
         if "EADDRINUSE" not in str(error):
             raise
@@ -185,10 +188,21 @@ def _meet(place: ranks.Place) -> dist.Store:
         ) from None
     finally:
         late.cancel()
-    if place.is_from_srun:  # two steps that were given one port must not take each other's ranks
-        step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
-        return dist.PrefixStore(step, store)
     return store
+
+
+def _store_of_launcher() -> dist.Store:
+    store, _, _ = next(dist.rendezvous("env://", timeout=_MEETING_TIMEOUT))
+    return store
+
+
+def _store_of_tasks(place: ranks.Place) -> dist.Store:
+    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    store = dist.TCPStore(
+        host, port, place.world_size, place.holds_store, _MEETING_TIMEOUT, multi_tenant=True
+    )
+    # Two steps that were given one port must not take each other's ranks.
+    return dist.PrefixStore(f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}", store)
 
 
 def _unused_part(store: dist.Store, own_rank: int, size: int) -> dist.Store:
@@ -225,7 +239,7 @@ def _raise_on_all(problem: str | None, store: dist.Store, place: ranks.Place) ->
     if not any(problems):
         return
     store.set(f"told/{place.rank}", "")
-    if place.rank == 0:  # the store may end with it
+    if place.holds_store:  # the store may end with it
         store.wait([f"told/{other}" for other in range(place.world_size)])
     raise InputError(next(filter(None, problems)))
 
@@ -321,6 +335,21 @@ def copy_from_first(tensors: Iterable[torch.Tensor]) -> None:
         shared = tensor.detach().contiguous()
         dist.broadcast(shared, 0, group=None if tensor.is_cuda else _host_group())
         tensor.detach().copy_(shared)
+
+
+def broadcast_bytes(data: bytes, size: int) -> bytes:
+    """Rank 0's `data`, of `size` bytes. It travels in pieces, so no rank holds it twice."""
+    if not has_peers():
+        return data
+    received = io.BytesIO()
+    for start in range(0, size, _PIECE_BYTES):
+        length = min(_PIECE_BYTES, size - start)
+        piece = bytearray(data[start : start + length] if rank() == 0 else length)
+        dist.broadcast(torch.frombuffer(piece, dtype=torch.uint8), 0, group=_host_group())
+        if rank() > 0:
+            received.write(piece)
+        heartbeat.beat()
+    return data if rank() == 0 else received.getvalue()
 
 
 def start_maximum(values: list[int]) -> Callable[[], list[int]]:

@@ -15,22 +15,6 @@ set -euo pipefail
 
 # module load cuda
 
-# From SLURM 24.05, a job that ends in its GraceTime is requeued by SLURM if its PreemptMode is
-# REQUEUE. If it requeued itself, it would be queued once more after it had finished.
-slurm_requeues() {  # slurm_requeues WHAT_SCONTROL_SHOWS_OF_THE_JOB
-    [[ $1 == *PreemptTime=[0-9]* && $(scontrol --version) =~ ([0-9]+)\.([0-9]+) ]] || return 1
-    [ "${BASH_REMATCH[1]}${BASH_REMATCH[2]}" -ge 2405 ] || return 1
-    local config mode
-    config=$(scontrol show config)
-    if [[ $config == *preempt/qos* ]]; then
-        mode=$(sacctmgr --noheader --parsable2 show qos "$SLURM_JOB_QOS" format=PreemptMode)
-        [[ $mode != *cluster* ]] || mode=$(grep ^PreemptMode <<<"$config")
-    else
-        mode=$(scontrol show partition "$SLURM_JOB_PARTITION" | grep -o 'PreemptMode=[^ ]*')
-    fi
-    [[ ${mode^^} == *REQUEUE* ]]
-}
-
 run_rank() {
     local status id=$SLURM_JOB_ID job signalled
     # Most sites signal only the task, which is this shell. So it passes signals on, which it can
@@ -51,11 +35,11 @@ run_rank() {
     [[ $job == *JobState=RUNNING* ]] || return 0
     # TERM with no preemption is from srun, after another rank has crashed.
     [[ $status != 143 || $job == *PreemptTime=[0-9]* ]] || return $status
-    if slurm_requeues "$job"; then return 0; fi
     [ "${SLURM_RESTART_COUNT:-0}" -lt "${MAX_RESTARTS:-20}" ] || return $status
+    # Also in a GraceTime: from 24.05, SLURM holds a job at the fifth requeue that it is left with.
     scontrol requeue "$id"
 }
-export -f run_rank slurm_requeues
+export -f run_rank
 
 trap : TERM  # if this script ended before the ranks had saved, SLURM would kill srun
 

@@ -5,6 +5,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -119,6 +120,23 @@ def test_one_tasks_unusable_gpu_stops_all_tasks_with_its_message(monkeypatch):
 
     first, second = on_ranks(2, start)
     assert first == second and "granted 3 GPUs" in first
+
+
+def test_the_first_node_holds_the_store_also_where_rank_0_is_on_another(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    monkeypatch.setenv("MASTER_PORT", str(port))
+
+    def listens():
+        rank = int(os.environ.pop("RANK"))
+        del os.environ["WORLD_SIZE"]
+        dist.destroy_process_group()
+        os.environ.update(task(rank, NODEID=1 - rank, LOCALID=0, STEP_TASKS_PER_NODE="1(x2)"))
+        distributed.start("cpu")
+        sockets = psutil.Process().net_connections()
+        return any(each.status == "LISTEN" and each.laddr.port == port for each in sockets)
+
+    assert on_ranks(2, listens) == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Run folders that earlier releases wrote. They must go on opening, and are never rewritten."""
 
 import json
+import os
 import pickle
 import shutil
 import sys
@@ -102,8 +103,8 @@ def test_each_finished_strategy_loads_and_trains_no_more(fixture, name, tmp_path
 def test_a_job_that_was_queued_before_an_upgrade_runs_after_it(fixture, tmp_path):
     shutil.copytree(fixture / "stopped", tmp_path / "stopped")
     (tmp_path / "job").mkdir()
-    program = "import sys, cltoolkit.launchers.task as task; task.run_locally(sys.argv[1])"
-    run(sys.executable, "-c", program, fixture / "queued-local.pkl", cwd=tmp_path)
+    program = "import sys, cltoolkit.launchers.task as task; task.run_locally(*sys.argv[1:])"
+    run(sys.executable, "-c", program, fixture / "queued-local.pkl", os.getpid(), cwd=tmp_path)
     found, expected = tmp_path / "stopped/model.pt", fixture / "finished/model.pt"
     assert toys.distance(torch.load(found), torch.load(expected)) < 1e-4
 

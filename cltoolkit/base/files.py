@@ -142,7 +142,8 @@ def _warn_if_node_local(folder: Path) -> None:
         say_once(
             f"{point} is mounted with {option}, so a lock there keeps out only the jobs on this "
             "node. Do not start two jobs on one run folder, and run `cltoolkit pack` before jobs "
-            "that share a cache. Or have it mounted with shared locks (Lustre: flock; NFS: lock)."
+            "that share a cache. Or have it mounted with shared locks (Lustre: flock; NFS: lock; "
+            "BeeGFS: tuneUseGlobalFileLocks = true)."
         )
 
 

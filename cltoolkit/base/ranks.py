@@ -19,7 +19,7 @@ SHUTDOWN_SECONDS = 1800  # under our launchers; launch/*.sh have it too
 ERROR_FILE_VARIABLE = "CLTOOLKIT_ERROR_FILE"  # under --nproc, the first rank to fail writes there
 
 # Below the ports that Linux hands out by itself.
-_PORTS = range(20000, 32000)
+PORTS = range(20000, 32000)
 _PORTS_PER_JOB = 61  # shares no factor with their number, so that jobs in a row all differ
 
 
@@ -31,6 +31,7 @@ class Place:
     local_world_size: int = 1
     is_rank: bool = False  # whether there is a group to join
     is_from_srun: bool = False
+    holds_store: bool = True  # in which the ranks meet
 
 
 def place(environment: Mapping[str, str] = os.environ) -> Place:
@@ -53,6 +54,7 @@ def place(environment: Mapping[str, str] = os.environ) -> Place:
         local_rank=None if local_rank is None else int(local_rank),
         local_world_size=int(environment.get("LOCAL_WORLD_SIZE", task.local_world_size)),
         is_rank=is_rank,
+        holds_store=rank == 0,
     )
 
 
@@ -79,6 +81,8 @@ def _srun_task(environment: Mapping[str, str]) -> Place | None:
         local_world_size=tasks_by_node[int(environment["SLURM_NODEID"])],
         is_rank=True,
         is_from_srun=True,
+        # All look for it on the first node. From SLURM 26.05, rank 0 may be on another.
+        holds_store=environment["SLURM_NODEID"] == environment["SLURM_LOCALID"] == "0",
     )
 
 
@@ -106,7 +110,7 @@ def torchrun_variables(task: Place, environment: Mapping[str, str] = os.environ)
         "LOCAL_WORLD_SIZE": str(task.local_world_size),
         "MASTER_ADDR": environment.get("MASTER_ADDR")
         or _first_host(environment["SLURM_STEP_NODELIST"]),
-        "MASTER_PORT": environment.get("MASTER_PORT") or str(_PORTS[number % len(_PORTS)]),
+        "MASTER_PORT": environment.get("MASTER_PORT") or str(PORTS[number % len(PORTS)]),
     }
 
 

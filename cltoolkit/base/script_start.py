@@ -3,7 +3,6 @@
 It loads little, so that the script may still set variables before it imports torch.
 """
 
-import ctypes
 import json
 import os
 import signal
@@ -13,17 +12,13 @@ from pathlib import Path
 from types import ModuleType
 
 from cltoolkit.base import frozen
-
-_PR_SET_PDEATHSIG = 1
+from cltoolkit.base.parent import end_with
 
 
 def main() -> None:
     """`sys.argv` has the parent's process id, the copies as JSON, the script and its arguments."""
     _, parent, copies, script, *arguments = sys.argv
-    if sys.platform == "linux":  # a script that outlived its rank would disturb the next attempt
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != int(parent):
-        sys.exit(1)
+    end_with(int(parent), signal.SIGKILL)  # or it would disturb the next attempt
     sys.argv = [script, *arguments]
     sys.path.insert(0, os.path.dirname(script))
     frozen.import_from({Path(folder): Path(copy) for folder, copy in json.loads(copies)})

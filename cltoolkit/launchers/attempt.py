@@ -133,13 +133,13 @@ class Attempt:
     def _requeue(self, cause: str) -> Ending:
         if self.profile is None:
             return Ending("stopped", f"{cause}. Submit it again to go on.")
-        state, is_preempted = slurm.state_of(self.job.id)
+        state, _ = slurm.state_of(self.job.id)
         if state != "RUNNING":  # a requeue would revive a cancelled job
             return Ending("stopped", "SLURM stopped it. Unless it is requeued, submit it again.")
         if self.restart >= self.profile.max_restarts:
             return Ending("failed", self._no_restarts_left(cause), self.rank)
-        if is_preempted and slurm.will_requeue(self.job.id):
-            return Ending("stopped", "It was preempted, and SLURM requeues it.", self.rank)
+        # From 24.05 SLURM would requeue it after a GraceTime too. But it counts that as a failed
+        # launch, and holds the job at the fifth. It does not count this.
         slurm.requeue(self.job.id)
         return Ending("stopped", f"{cause}, so it was requeued.", self.rank)
 

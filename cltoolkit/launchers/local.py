@@ -14,7 +14,7 @@ from cltoolkit.launchers.records import Ending, Job
 from cltoolkit.launchers.snapshot import python_command
 from cltoolkit.launchers.task import Task
 
-_PROGRAM = "import cltoolkit.launchers.task as task; task.run_locally(sys.argv[1])"
+_PROGRAM = "import cltoolkit.launchers.task as task; task.run_locally(*sys.argv[1:])"
 
 
 class LocalRun(NamedTuple):
@@ -57,7 +57,7 @@ def _start(run: LocalRun, slot: int, slots: int) -> subprocess.Popen[bytes]:
     place = {"LOCAL_RANK": str(slot), "LOCAL_WORLD_SIZE": str(slots)}
     with run.job.log().open("ab") as output:
         return subprocess.Popen(
-            [*python_command(run.job.folder, _PROGRAM), path],
+            [*python_command(run.job.folder, _PROGRAM), path, str(os.getpid())],
             env=os.environ | place,
             stdin=subprocess.DEVNULL,
             stdout=output,

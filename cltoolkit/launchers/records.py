@@ -95,6 +95,22 @@ class Job:
     def cancel_marker(self) -> Path:
         return self.folder / f"{self.id}.cancelled"
 
+    @property
+    def lock(self) -> Path:
+        """Held by the process of a run on the submitting machine."""
+        return self.folder / f"{self.id}.lock"
+
+    def note_address(self, restart: int, address: str) -> None:
+        """Say where the ranks meet. It is a file's name, so nobody reads a part of it."""
+        folder = self.marker(restart, "address")
+        folder.mkdir(exist_ok=True)
+        (folder / address).touch()
+
+    def address(self, restart: int) -> str | None:
+        folder = self.marker(restart, "address")
+        folder.mkdir(exist_ok=True)  # NFS would remember for a while that it was not there
+        return next(iter(os.listdir(folder)), None)
+
     def restarts(self) -> int:
         started = self.folder.glob(f"{self.id}_attempt_*.started")
         return max((int(path.stem.rpartition("_")[2]) for path in started), default=0)

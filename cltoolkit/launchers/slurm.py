@@ -12,7 +12,6 @@ from cltoolkit.base.errors import InputError
 CLUSTER_VARIABLE = "SLURM_CLUSTERS"
 _PATIENCE = 120  # seconds
 _DEFAULT_ARRAY_SIZE = 1001
-_REQUEUES_AFTER_GRACE = (24, 5)  # the first such release
 _ENDED = (
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
     *("OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"),
@@ -30,6 +29,11 @@ class QueueEntry(NamedTuple):
     @property
     def has_ended(self) -> bool:
         return self.state in _ENDED
+
+    @property
+    def is_held_for_good(self) -> bool:
+        """Only an operator can release it."""
+        return self.reason == "JobHoldMaxRequeue"
 
 
 def is_installed() -> bool:
@@ -92,31 +96,6 @@ def state_of(job: str) -> tuple[str, bool]:
     return states[0], re.search(r"\bPreemptTime=(?!None)", text) is not None
 
 
-def will_requeue(job: str) -> bool:
-    """Whether SLURM requeues this job by itself when it ends in the GraceTime of a preemption.
-
-    It does from 24.05. A job that requeued itself there would run once more after its last attempt.
-    That does less harm than a job that is lost, so in doubt the answer is no.
-    """
-    try:
-        config = _run("scontrol", "show", "config")
-        release = re.findall(r"\d+", _field(config, "SLURM_VERSION"))
-        if tuple(map(int, release[:2])) < _REQUEUES_AFTER_GRACE:
-            return False
-        shown = _run("scontrol", "show", "job", job)
-        if _field(config, "PreemptType") == "preempt/qos":
-            query = "show", "qos", _field(shown, "QOS"), "format=PreemptMode"
-            mode = _run("sacctmgr", "--noheader", "--parsable2", *query).strip()
-        else:
-            partition = _run("scontrol", "show", "partition", _field(shown, "Partition"))
-            mode = _field(partition, "PreemptMode")
-    except InputError:
-        return False
-    if mode == "cluster":
-        mode = _field(config, "PreemptMode")
-    return "REQUEUE" in mode.upper().split(",")
-
-
 def longest_array(cluster: str | None) -> int:
     """The most jobs that one array may have."""
     try:
@@ -125,12 +104,6 @@ def longest_array(cluster: str | None) -> int:
         return _DEFAULT_ARRAY_SIZE
     limits = re.findall(r"\b(?:MaxArraySize|max_array_tasks) *= *(\d+)", config)
     return max(1, min(map(int, limits), default=_DEFAULT_ARRAY_SIZE))  # 0 turns arrays off
-
-
-def _field(text: str, name: str) -> str:
-    """A value in scontrol's output, or "" if it is not there."""
-    found = re.search(rf"(?<!\S){name} *= *(\S+)", text)
-    return found[1] if found else ""
 
 
 def requeue(job: str) -> None:

@@ -37,6 +37,10 @@ class Fate(NamedTuple):
 
 
 _NO_QUEUE = Fate("unknown", "There is no squeue on this machine to ask.")
+_HELD = (
+    "SLURM holds its job, which it has requeued more often than the site's MaxBatchRequeue allows. "
+    "Submit it again: that cancels the held job, and goes on from the last checkpoint."
+)
 
 
 @dataclass(frozen=True)
@@ -157,6 +161,14 @@ def cancel_jobs(runs: Sequence[Path]) -> list[str]:
     return [job.id for job in jobs]
 
 
+def cancel_held_jobs(runs: Sequence[Path]) -> None:
+    """Before runs get new jobs. If an operator released an old one, both would run."""
+    records = [record for record in map(_readable_record, runs) if record and record.name]
+    for cluster, queue in _queues(records).items():
+        own = [record.job for record in records if record.cluster == cluster]
+        slurm.cancel([job for job in own if job in queue and queue[job].is_held_for_good], cluster)
+
+
 def _active_jobs(records: dict[Path, Record]) -> dict[Job, Record]:
     """The runs' jobs that have not ended, with the pack jobs that no other run needs."""
     queues = _queues(list(records.values()))
@@ -248,6 +260,8 @@ def _fate(run: Path, record: Record | None, queue: Queue | None) -> Fate:
     if record and entry and not entry.has_ended:
         if entry.is_running:
             return Fate("running")
+        if entry.is_held_for_good:
+            return Fate("failed", _HELD)
         is_packing = entry.reason == "Dependency" and record.pack_job
         why = f"job {record.pack_job}, which packs the data" if is_packing else entry.reason
         return Fate("queued", None if why == "None" else f"It waits for: {why}")
@@ -274,6 +288,8 @@ def _has_finished(run: Path, record: Record | None) -> bool:
 
 def _fate_of_job(job: Job, record: Record, queue: Queue | None) -> Fate:
     """For a job that is not in SLURM's queue, and has not finished."""
+    if record.name is None and _is_locked(job.lock):  # even if its `submit` has been killed
+        return Fate("running")
     if job.ending(job.restarts()) is None:
         if record.name is None and _is_locked(job.folder / ".lock"):  # a local sweep is under way
             if job.log().exists():

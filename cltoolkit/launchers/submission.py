@@ -248,6 +248,8 @@ def _launch(
             if not left:
                 log.info(f"Nothing to queue: every run in {folder} has finished or is queued.")
                 return []
+            if slurm.is_installed():
+                status.cancel_held_jobs([run.folder for run in left])
             home = _next_submission(folder)
             home.mkdir()
             snapshot = take_snapshot(home, code_folder)

@@ -14,10 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cltoolkit.base import files
 from cltoolkit.base.console import log
 from cltoolkit.base.errors import Interrupted, is_echo
+from cltoolkit.base.parent import end_with
 from cltoolkit.base.startup import heavy_imports
-from cltoolkit.launchers import child, records
+from cltoolkit.launchers import child, meeting, records
 from cltoolkit.launchers.attempt import Attempt, exit_now, handle_signals
 from cltoolkit.launchers.profile import Profile
 from cltoolkit.launchers.records import Job
@@ -41,27 +43,37 @@ class Task:
         """Run as a task of a SLURM job."""
         import submitit
 
-        group = submitit.helpers.TorchDistributedEnvironment()
-        group.master_addr = os.environ.get("MASTER_ADDR", group.master_addr)  # from a set-up line
-        group.export(set_cuda_visible_devices=False, overwrite=True)
+        place = submitit.JobEnvironment()
+        os.environ.update(
+            RANK=str(place.global_rank),
+            WORLD_SIZE=str(place.num_tasks),
+            LOCAL_RANK=str(place.local_rank),
+            LOCAL_WORLD_SIZE=str(place.num_tasks // place.num_nodes),
+        )
         restart = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        _run(self, Job(self.folder, submitit.JobEnvironment().job_id), restart)
+        _run(self, Job(self.folder, place.job_id), restart, place.hostnames[place.node])
 
 
-def run_locally(path: str) -> None:
-    """Run the task that is pickled at `path`, in a group of one."""
+def run_locally(path: str, submitter: str) -> None:
+    """Run the task that is pickled at `path`, in a group of one. It stops with its submitter."""
     os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     task = pickle.loads(Path(path).read_bytes())
-    _run(task, Job(task.folder, Path(path).stem), 0)
+    job = Job(task.folder, Path(path).stem)
+    with files.locked(job.lock):
+        end_with(int(submitter), signal.SIGTERM)
+        _run(task, job, 0, None)
 
 
-def _run(task: Task, job: Job, restart: int) -> None:
+def _run(task: Task, job: Job, restart: int, host: str | None) -> None:
+    """`host` is this rank's node in a SLURM job."""
     if task.result is not None and task.result.exists():  # SLURM requeued it as it finished
         exit_now(0)
     faulthandler.enable()
     attempt = Attempt(job, restart, task.profile)
     try:
         attempt.begin()
+        if host is not None:
+            os.environ.update(meeting.agree(job, restart, host))
         if task.profile is not None and task.profile.cache_dir is not None:
             os.environ["CLTOOLKIT_CACHE"] = task.profile.cache_dir
         if task.result is not None and attempt.rank == 0:

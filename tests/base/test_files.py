@@ -75,6 +75,25 @@ def test_a_lock_keeps_out_other_threads_and_never_waits_for_its_own(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("config", "option", "is_local"),
+    [
+        ("tuneUseGlobalFileLocks = false", "rw", True),
+        ("# tuneUseGlobalFileLocks = true", "rw", True),
+        ("tuneUseGlobalFileLocks        = true", "rw", False),
+        ("tuneUseGlobalFileLocks = false", "tuneUseGlobalFileLocks=1", False),
+    ],
+)
+def test_beegfs_shares_locks_only_if_its_client_is_told_to(
+    config, option, is_local, tmp_path, monkeypatch
+):
+    (tmp_path / "client.conf").write_text(f"connMgmtdPortTCP = 8008\n{config}\n")
+    mount = f"beegfs_nodev {tmp_path} beegfs {option},cfgFile={tmp_path}/client.conf 0 0\n"
+    (tmp_path / "mounts").write_text(mount)
+    monkeypatch.setattr(mounts, "MOUNTS", tmp_path / "mounts")
+    assert (mounts.node_local_locks(tmp_path) is not None) == is_local
+
+
+@pytest.mark.parametrize(
     ("kind", "option", "is_local"),
     [
         ("lustre", "localflock", True),

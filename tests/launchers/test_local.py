@@ -73,6 +73,27 @@ def test_local_runs_of_a_function_can_be_parallel_and_are_not_repeated():
         assert submission.results() == [(AWKWARD, 1), ("b", 1)]
 
 
+def test_the_run_of_a_killed_submit_is_told_to_stop_and_counts_as_running_until_it_has():
+    Path("train.py").write_text(
+        "import pathlib, signal, time\n"
+        "signal.signal(signal.SIGTERM, lambda *_: pathlib.Path('told').touch())\n"
+        "pathlib.Path('began').touch(exist_ok=False)\n"
+        "while not pathlib.Path('saved').exists(): time.sleep(0.05)"
+    )
+    command = [sys.executable, "-m", "cltoolkit", "submit", "train.py", "output=run"]
+    with subprocess.Popen(command) as submit:
+        until(lambda: Path("began").exists() or submit.poll() is not None)
+        submit.kill()
+    try:
+        until(Path("told").exists, patience=60)
+        assert states() == ["running"]
+        cl.submit("train.py", output="run")
+        assert not Path("run/jobs/002").exists()
+    finally:
+        Path("saved").touch()
+    until(lambda: states() == ["stopped"], patience=60)
+
+
 def test_importing_submit_loads_neither_torch_nor_submitit():
     program = "import sys; from cltoolkit import submit; print(*sys.modules)"
     assert not {"torch", "submitit", "numba"} & set(run(sys.executable, "-c", program).split())

@@ -1,4 +1,4 @@
-"""What the test cluster lacks: several clusters, a small MaxArraySize, and SLURM 24.05.
+"""What the test cluster lacks: several clusters, a small MaxArraySize, and newer releases.
 
 Stand-in commands note their calls, and print what SLURM's manual and source say that it prints.
 """
@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 import cltoolkit as cl
-from cltoolkit.launchers import slurm, status
+from cltoolkit.launchers import status
 from cltoolkit.launchers.cluster_check import check_cluster
 from cltoolkit.launchers.records import RETURNED, Job, write_returned
-from tests.launchers.experiment import ONE_NODE, ROOT, mark
+from tests.launchers.experiment import ONE_NODE, ROOT, TWO_NODES, mark
 
 STAND_IN = """#!/bin/sh
 name=$(basename "$0")
@@ -35,7 +35,7 @@ echo "${SLURM_CLUSTERS:-local} $*" >>"$MARKS/$name.calls"
 def stand_ins(project, tmp_path, monkeypatch):
     folder = tmp_path / "bin"
     folder.mkdir()
-    for name in "sbatch", "squeue", "scancel", "scontrol", "sacctmgr", "srun":
+    for name in "sbatch", "squeue", "scancel", "scontrol", "srun":
         (folder / name).write_text(STAND_IN)
         (folder / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
@@ -108,48 +108,47 @@ def test_doctor_asks_for_no_time_min_above_its_short_limit():
     assert (asked(1, "time"), asked(1, "time-min")) == ("10", None)
 
 
-def preempted_on(release, kind, mode):
-    mark("config").write_text(
-        f"PreemptMode    = REQUEUE\nPreemptType    = preempt/{kind}\nSLURM_VERSION  = {release}\n"
-    )
-    mark("job").write_text(
-        "JobId=1 QOS=low\n   JobState=RUNNING\n   PreemptTime=2025-01-01T00:00:00\n   Partition=p\n"
-    )
-    mark("partition").write_text(f"PartitionName=p\n   OverTimeLimit=NONE PreemptMode={mode}\n")
-    mark("sacctmgr").write_text(f"{mode.lower()}\n")
+def test_a_job_that_slurm_holds_for_good_has_failed_and_is_replaced_by_the_next_submission():
+    submission = submit_sweep(2, cluster=ONE_NODE)
+    write_returned(submission.runs[1] / RETURNED, None)
+    mark("squeue").write_text("1_0|PENDING|JobHoldMaxRequeue\n")
+    held, _ = submission.wait()
+    assert held.state == "failed" and "MaxBatchRequeue" in held.reason
+
+    assert submit_sweep(2, cluster=ONE_NODE).jobs == ["2"]
+    assert calls("scancel") == ["local 1_0"]
 
 
-@pytest.mark.parametrize(
-    ("release", "kind", "mode", "expected"),
-    [
-        ("23.11.10", "partition_prio", "REQUEUE", False),
-        ("24.05.0", "partition_prio", "GANG,REQUEUE", True),
-        ("25.11.1", "partition_prio", "CANCEL", False),
-        ("24.11.3", "qos", "cluster", True),
-        ("24.11.3", "qos", "CANCEL", False),
-        ("24.11.3", "qos", "", False),
-    ],
-)
-def test_slurm_requeues_after_gracetime_from_24_05_in_requeue_mode(release, kind, mode, expected):
-    preempted_on(release, kind, mode)
-    assert slurm.will_requeue("1") is expected
-
-
-def run_job():
-    """Run the last line of job 1's script, without its srun."""
+def start_rank(**place):
+    """Start the last line of job 1's script, without its srun."""
     command = mark("job-1.sh").read_text().strip().rpartition("--export=ALL ")[2]
-    names = "JOB_ID", "NTASKS", "JOB_NUM_NODES"
-    variables = {f"SLURM_{name}": "1" for name in names} | {"SUBMITIT_EXECUTOR": "slurm"}
-    variables |= {f"SLURM_{name}": "0" for name in ("NODEID", "PROCID", "LOCALID")}
-    subprocess.run(command, shell=True, env=os.environ | variables, check=True)
+    alone = {"JOB_ID": 1, "NTASKS": 1, "JOB_NUM_NODES": 1, "NODEID": 0, "PROCID": 0, "LOCALID": 0}
+    variables = {f"SLURM_{name}": str(value) for name, value in (alone | place).items()}
+    variables["SUBMITIT_EXECUTOR"] = "slurm"
+    return subprocess.Popen(command, shell=True, env=os.environ | variables)
 
 
-@pytest.mark.parametrize(("release", "requeues"), [("23.11.10", 1), ("24.05.0", 0)])
-def test_a_preempted_job_requeues_itself_only_where_slurm_will_not(release, requeues):
-    preempted_on(release, "partition_prio", "REQUEUE")
+def test_a_script_meets_on_rank_0s_node_at_a_port_that_linux_does_not_hand_out():
+    Path("train.py").write_text(
+        "import os, pathlib\n"
+        "address = '{MASTER_ADDR} {MASTER_PORT}'.format_map(os.environ)\n"
+        "pathlib.Path(os.environ['RANK']).write_text(address)"
+    )
+    submit_sweep(1, cluster=TWO_NODES)
+    job = {"NTASKS": 2, "JOB_NUM_NODES": 2, "JOB_NODELIST": "127.0.0.1,127.0.0.2"}
+    tasks = [start_rank(**job, NODEID=node, PROCID=1 - node) for node in (0, 1)]
+    assert [task.wait() for task in tasks] == [0, 0]
+    host, port = Path("0").read_text().split()
+    assert host == "127.0.0.2" and 20000 <= int(port) < 32768
+    assert Path("1").read_text() == Path("0").read_text()
+
+
+def test_a_preempted_job_requeues_itself_also_where_slurm_would_and_would_count_it():
+    mark("config").write_text("PreemptMode = REQUEUE\nSLURM_VERSION = 25.05.8\n")
+    mark("job").write_text("JobId=1\n   JobState=RUNNING\n   PreemptTime=2025-01-01T00:00:00\n")
     submit_sweep(1, cluster=ONE_NODE)
-    run_job()
-    assert calls("scontrol").count("local requeue 1") == requeues
+    assert start_rank().wait() == 0
+    assert calls("scontrol").count("local requeue 1") == 1
     assert Job(Path("run/jobs/001"), "1").ending(0).state == "stopped"
 
 
@@ -157,6 +156,6 @@ def test_a_finished_run_is_finished_and_runs_no_more_though_slurm_has_queued_it_
     submission = submit_sweep(1, cluster=ONE_NODE)
     write_returned(submission.runs[0] / "returned.pkl", None)
     mark("squeue").write_text("1|PENDING|BeginTime\n")
-    run_job()
+    assert start_rank().wait() == 0
     assert [(run.state, run.restarts) for run in submission.wait()] == [("finished", 0)]
     assert not list(Path("run/jobs/001").glob("*.started"))
