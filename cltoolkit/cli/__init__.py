@@ -22,7 +22,7 @@ app = typer.Typer(
 )
 for command in (
     *(train.train, evaluate.evaluate, cluster.submit, cluster.status, cluster.cancel),
-    *(report.report, node.pack, node.bench, node.doctor),
+    *(cluster.upload, report.report, node.pack, node.bench, node.doctor),
 ):
     app.command()(command)
 

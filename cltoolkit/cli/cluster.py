@@ -1,4 +1,4 @@
-"""`cltoolkit submit`, `status` and `cancel`."""
+"""`cltoolkit submit`, `status`, `cancel` and `upload`."""
 
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -93,6 +93,19 @@ def cancel(folder: Folder) -> None:
 
     jobs = cancel_jobs(runs_in(folder))
     print(f"Cancelled: {', '.join(jobs)}" if jobs else "No job is queued or running.")
+
+
+def upload(folder: Folder) -> None:
+    """Send wandb the rows that it lacks, of a run or of each run of a sweep."""
+    from cltoolkit.base import files
+    from cltoolkit.launchers.sweeps import run_folders
+    from cltoolkit.recording import wandb_logging
+
+    path = files.expand(folder)
+    logged = [run for run in run_folders(path) if (run / "wandb").is_dir()]
+    for run in logged or [path]:
+        wandb_logging.upload(run)
+        print(f"Uploaded: {run}")
 
 
 def print_status(runs: "list[RunStatus]") -> None:

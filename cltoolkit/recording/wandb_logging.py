@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from cltoolkit.base import run_files
+from cltoolkit.base import files, run_files
 from cltoolkit.base.console import say
 from cltoolkit.base.errors import STOP_SIGNALS, InputError, Interrupted
 from cltoolkit.base.options import WandbOptions
@@ -37,8 +37,14 @@ CONNECT_SECONDS = 15
 # error. The two short ones fit into the 30 s that SLURM and torchrun leave between TERM and KILL.
 ONLINE_PATIENCE = 20, 8
 OFFLINE_PATIENCE = 300, 12
+UPLOAD_PATIENCE = 1800, 1800
 OFFLINE_FILE_SECONDS = 1800  # after which an offline file is closed, so that it can be uploaded
 MAX_STARTS = 3  # of a relay that keeps losing wandb's service
+OPTIONS = "options.json"  # in a run's wandb folder, for `upload`
+# With these, which a sweep's agent sets, wandb puts every run of the process into the trial's.
+_TRIAL_VARIABLES = "WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH"
+
+_first_of_trial: dict[str, str] = {}  # our id of the first run in each trial
 
 
 def require_wandb() -> None:
@@ -62,7 +68,9 @@ def relaying(
     require_wandb()
     init = options.model_dump() | {"id": run_id, "config": config, "mode": mode}
     init["name"] = options.name or os.environ.get("WANDB_NAME") or folder.name
-    supervisor = _Supervisor(folder, init)
+    (folder / "wandb").mkdir(exist_ok=True)
+    files.write_text(folder / "wandb" / OPTIONS, json.dumps(init))
+    supervisor = _Supervisor(folder, init, _stands_for_trial(run_id))
     supervisor.start()
     ending = FAILED
     try:
@@ -76,13 +84,39 @@ def relaying(
         supervisor.join()
 
 
+def _stands_for_trial(run_id: str) -> bool:
+    """A trial's first run does, unless the user's code has opened the trial's run itself."""
+    trial = os.environ.get("WANDB_RUN_ID")
+    if trial is None or getattr(sys.modules.get("wandb"), "run", None) is not None:
+        return False
+    return _first_of_trial.setdefault(trial, run_id) == run_id
+
+
+def upload(folder: Path) -> None:
+    """Send the rows that the server lacks, and remove the offline files. It asks the server."""
+    require_wandb()
+    init = run_files.read_json(folder / "wandb" / OPTIONS)
+    if init is None:
+        raise InputError(f"{folder} has no wandb/{OPTIONS}. Give a run that has logged to wandb.")
+    try:
+        with files.locked(folder / ".lock", patience=0):
+            supervisor = _Supervisor(folder, init, stands_for_trial=False)
+            supervisor.ending = FINISHED if (folder / run_files.RESULTS).exists() else INTERRUPTED
+            problem = supervisor.deliver("online", UPLOAD_PATIENCE)
+    except TimeoutError:
+        raise InputError(f"{folder} is training. Upload it once its attempt has ended.") from None
+    if problem:
+        raise InputError(f"{folder} was not uploaded: {problem}. See {supervisor.log}.")
+
+
 class _Supervisor(threading.Thread):
     """Runs a relay, and an offline one in its place if the server cannot be used."""
 
-    def __init__(self, folder: Path, init: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, init: dict[str, Any], stands_for_trial: bool) -> None:
         super().__init__(name="wandb", daemon=True)
         self.folder = folder
         self.init = init
+        self.stands_for_trial = stands_for_trial
         self.log = folder / "wandb" / "relay.log"
         self.ending: str | None = None
         self._ended_at: float | None = None  # when the present mode first learnt of the ending
@@ -90,25 +124,30 @@ class _Supervisor(threading.Thread):
     def run(self) -> None:
         # The relay inherits this thread's mask, so it is deaf to stop signals from its start.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        sync = f"wandb sync {shlex.quote(str(self.log.parent))}/offline-run-*"
         if self.init["mode"] == "offline":
-            say(f"wandb is offline. To upload the run: {sync}")
-        elif problem := self._deliver(self.init["mode"], ONLINE_PATIENCE):
+            say(f"wandb is offline. To upload the run: {self._upload_command()}")
+        elif problem := self.deliver(self.init["mode"], ONLINE_PATIENCE):
             say(
                 f"wandb cannot be used online: {problem}. The rows are kept offline. To upload "
-                f"them: {sync}",
+                f"them: {self._upload_command()}",
                 logging.WARNING,
             )
         else:
             return
-        if problem := self._deliver("offline", OFFLINE_PATIENCE):
+        if problem := self.deliver("offline", OFFLINE_PATIENCE):
             say(
                 f"wandb's offline files are not complete: {problem}. See {self.log}. All rows are "
                 f"in {run_files.METRICS}.",
                 logging.WARNING,
             )
 
-    def _deliver(self, mode: str | None, patience: tuple[float, float]) -> str | None:
+    def _upload_command(self) -> str:
+        """The server may have rows from an online attempt, which `wandb sync` would repeat."""
+        if any(self.log.parent.glob("run-*")):
+            return f"cltoolkit upload {shlex.quote(str(self.folder))}"
+        return f"wandb sync {shlex.quote(str(self.log.parent))}/offline-run-*"
+
+    def deliver(self, mode: str | None, patience: tuple[float, float]) -> str | None:
         """Relay all rows, until training has ended. Returns what went wrong, if anything did."""
         self._ended_at = None
         for _ in range(MAX_STARTS):
@@ -125,7 +164,8 @@ class _Supervisor(threading.Thread):
     def _process(self, mode: str | None) -> Iterator[subprocess.Popen[bytes]]:
         environment = {"WANDB_INIT_TIMEOUT": str(CONNECT_SECONDS), **os.environ}
         environment.pop("WANDB_SERVICE", None)  # of a wandb run that the user's own code has
-        self.log.parent.mkdir(exist_ok=True)
+        for name in () if self.stands_for_trial else _TRIAL_VARIABLES:
+            environment.pop(name, None)
         with (
             self.log.open("ab") as log,
             subprocess.Popen(
