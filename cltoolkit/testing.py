@@ -62,7 +62,7 @@ def check_strategy(
     if isinstance(model, nn.Module):
         raise InputError("check_strategy trains several times. Pass model=lambda: YourModel().")
     shape = shape or (_SHAPES[0] if model is None else _shape_for(model))
-    checked_outcome(Trial(make_strategy, train, model, tuple(shape)), ranks, tolerance)
+    _check(Trial(make_strategy, train, model, tuple(shape)), ranks, tolerance)
     say(f"The strategy passes: it trains alike on 1 and {ranks} ranks, and across a kill.")
 
 
@@ -81,8 +81,7 @@ class Trial:
     is_still: bool = False  # BatchNorm and dropout are kept in evaluation mode
 
 
-def checked_outcome(trial: Trial, ranks: int, tolerance: float) -> dict[str, torch.Tensor]:
-    """The weights, buffer and accuracies, once they have passed the check."""
+def _check(trial: Trial, ranks: int, tolerance: float) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         loader = {"cache_dir": folder / "cache", **trial.settings.get("loader", {})}
@@ -94,7 +93,7 @@ def checked_outcome(trial: Trial, ranks: int, tolerance: float) -> dict[str, tor
                     f"{difference} from rank to rank. Decide from the global batch, with "
                     "rows.gathered or context.gather, and never from a rank's own rows."
                 )
-        alone = _check_ranks(trial, unbroken, ranks, tolerance)
+        _check_ranks(trial, unbroken, ranks, tolerance)
         for row in _kills(list(read_metrics(folder / "unbroken"))):
             try:
                 on_ranks(ranks, partial(_train, trial, folder / "killed", row))
@@ -108,13 +107,12 @@ def checked_outcome(trial: Trial, ranks: int, tolerance: float) -> dict[str, tor
                 f"{difference} after a resume. Keep all state in the strategy's attributes, not in "
                 "closures or globals. Let groups, training_phase and adapt_model change none of it."
             )
-    return alone.tensors
 
 
 _UNSEEDED = "Draw random numbers from torch, random or numpy's functions, which the trainer seeds."
 
 
-def _check_ranks(trial: Trial, on_several: Outcome, ranks: int, tolerance: float) -> Outcome:
+def _check_ranks(trial: Trial, on_several: Outcome, ranks: int, tolerance: float) -> None:
     if on_several.sees_own_rows and not trial.settings.get("world_invariant"):
         trial = replace(trial, is_still=True)
         on_several = on_ranks(ranks, partial(_train, trial, None))[0]
@@ -128,7 +126,6 @@ def _check_ranks(trial: Trial, on_several: Outcome, ranks: int, tolerance: float
             else "Average with rows.mean, and take all that mixes rows from rows.gathered."
         )
         raise AssertionError(f"{difference} on 1 and {ranks} ranks. {advice}")
-    return alone
 
 
 def _check_that_it_repeats(trial: Trial) -> None:

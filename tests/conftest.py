@@ -88,4 +88,17 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a GPU: run `make gpu` on a machine that has one")
+            pytest.skip("needs a GPU: run `make standin`, or `make gpu` on a machine that has one")
+    if item.get_closest_marker("hardware") and "STANDIN_GPUS" in os.environ:
+        pytest.skip("needs a real GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """In CI, a test that skips on the stand-in has failed, unless it is listed as needing more."""
+    report = yield
+    is_strict = os.environ.get("CI") and "STANDIN_GPUS" in os.environ
+    if is_strict and report.skipped and not item.get_closest_marker("hardware"):
+        report.outcome = "failed"
+        report.longrepr = f"It skipped on the stand-in: {report.longrepr}"
+    return report

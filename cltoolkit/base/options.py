@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from cltoolkit.base.errors import InputError, suggestion
 
@@ -75,6 +75,7 @@ class TrainOptions(Section):
     tokens: Count | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    tf32: bool | None = None
     accumulate: Count = 1
     clip_norm: Positive | None = None
     schedule: ScheduleName = "constant"
@@ -113,8 +114,18 @@ class CheckpointOptions(Section):
     background: bool = False
 
 
+def _project_name(name: str) -> str:
+    """wandb's own rule. It would refuse the name only in its process, beside the training."""
+    if len(name) > 128 or set(name) & set("/\\#?%:"):
+        raise ValueError(
+            f"wandb refuses the project {name!r}. Use at most 128 characters, and none of "
+            "/ \\ # ? % :. A team goes in entity."
+        )
+    return name
+
+
 class WandbOptions(Section):
-    project: str | None = None
+    project: Annotated[str, AfterValidator(_project_name)] | None = None
     mode: Literal["online", "offline", "disabled"] | None = None
     entity: str | None = None
     group: str | None = None

@@ -2,19 +2,13 @@
 
 import threading
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils import _pytree as pytree
 
-from cltoolkit.checkpointing.values import Constant, is_constant
+from cltoolkit.checkpointing import devices
 from cltoolkit.parallel import sharded
-
-# These are loaded into tensors that are there already, so their copies may lie on the CPU. A
-# strategy's tensors must come back on the device that they were on.
-_ANYWHERE = ("model", "attached", "learner")
 
 
 class Background:
@@ -26,39 +20,34 @@ class Background:
         self._rooms: dict[Any, torch.Tensor] = {}  # the last save's copies, by place and form
 
     def copy_of(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Call it when no save is under way."""
+        """A copy in host memory. Call it when no save is under way."""
         rooms = self._rooms
         self._rooms = {}
-        copies: dict[Any, torch.Tensor] = {}  # so that tied weights stay one
+        storages: dict[Any, torch.UntypedStorage] = {}  # so that tied weights and views stay one
 
-        def copied(leaf: Any, may_move: bool) -> Any:
-            if isinstance(leaf, Constant):
-                return Constant(copied(leaf.tensor, may_move=True))
-            if not isinstance(leaf, torch.Tensor):
-                return leaf
-            own = sharded.local(leaf.detach())
-            if not (may_move or sharded.is_shard(leaf)) or own.is_sparse or own.ndim == 0:
-                copy = leaf.detach().clone().requires_grad_(leaf.requires_grad)
-                if type(leaf) is nn.Parameter:
-                    return nn.Parameter(copy, leaf.requires_grad)
-                return copy
-            form = type(leaf.detach()), leaf.shape, leaf.stride(), leaf.dtype
-            memory = (own.data_ptr(), *form) if type(leaf) is torch.Tensor else len(copies)
-            if memory not in copies:
-                place = len(copies), *form
-                if place in rooms:
-                    sharded.local(rooms[place]).copy_(own)
-                else:
-                    rooms[place] = leaf.detach().to("cpu", copy=True)
-                copies[memory] = self._rooms[place] = rooms.pop(place)
-            return copies[memory]
+        def in_a_room(values: torch.Tensor) -> torch.Tensor:
+            place = len(self._rooms), type(values), values.shape, values.stride(), values.dtype
+            if place in rooms:
+                sharded.local(rooms[place]).copy_(sharded.local(values))
+            else:
+                rooms[place] = values.to("cpu", copy=True)
+            self._rooms[place] = rooms.pop(place)
+            return self._rooms[place]
 
-        return {
-            name: pytree.tree_map(
-                partial(copied, may_move=name in _ANYWHERE), part, is_leaf=is_constant
-            )
-            for name, part in state.items()
-        }
+        def on_host(tensor: torch.Tensor) -> torch.Tensor:
+            if sharded.is_shard(tensor):
+                return in_a_room(tensor.detach())
+            if not devices.is_dense(tensor):
+                return devices.as_leaf(tensor.detach().to("cpu", copy=True), tensor)
+            memory = tensor.device, tensor.untyped_storage().data_ptr(), tensor.dtype
+            if memory not in storages:
+                storages[memory] = in_a_room(devices.bytes_under(tensor)).untyped_storage()
+            return devices.over(storages[memory], tensor)
+
+        def copied(leaf: torch.Tensor) -> torch.Tensor:
+            return devices.marked(on_host(leaf)) if devices.is_for_gpu(leaf) else on_host(leaf)
+
+        return pytree.tree_map_only(torch.Tensor, copied, state)
 
     def start(self, write: Callable[[], None]) -> None:
         self._thread = threading.Thread(target=self.run, args=[write], name="save", daemon=True)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from cltoolkit import distributed
 from cltoolkit.base.console import say_once
 from cltoolkit.base.errors import InputError
@@ -13,7 +11,7 @@ from cltoolkit.parallel import sharded
 Sections = list[dict[str, Any]]
 
 
-def differences(sections: Sections, device: torch.device) -> list[Sections]:
+def differences(sections: Sections) -> list[Sections]:
     """On rank 0, each rank's entries that are not the same on all. All ranks call this."""
     if not distributed.has_peers():
         return []
@@ -33,7 +31,7 @@ def differences(sections: Sections, device: torch.device) -> list[Sections]:
     ]
     _refuse_shards(chosen)
     gathered = distributed.gather_on_first(single.to_bytes(chosen))
-    return [single.from_bytes(data, device) for data in gathered]
+    return [single.from_bytes(data) for data in gathered]
 
 
 def _refuse_shards(differing: Sections) -> None:

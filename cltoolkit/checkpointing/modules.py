@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.checkpointing import values
+from cltoolkit.checkpointing.devices import Placer
 from cltoolkit.checkpointing.values import KEPT, Constant, Packed, Packer, Unpacker
 from cltoolkit.parallel import sharded
 
@@ -186,14 +187,14 @@ def _digests(attributes: dict[str, Packed]) -> dict[str, str]:
     return {name: values.digest(packed) for name, packed in attributes.items()}
 
 
-def conform(present: Any, structure: Structure, device: torch.device, name: str) -> nn.Module:
+def conform(present: Any, structure: Structure, place: Placer, name: str) -> nn.Module:
     """`present` with the described layers and attributes, or a new module that has them.
 
     New tensors hold no values until a state dict is loaded.
     """
     if not structure:  # format 1 describes none
         return present
-    builder = _Builder(structure, device, name)
+    builder = _Builder(structure, place, name)
     with sharded.as_plain(present) if isinstance(present, nn.Module) else nullcontext():
         root = builder.module("", present)
     for path, module in builder.modules.items():
@@ -202,10 +203,11 @@ def conform(present: Any, structure: Structure, device: torch.device, name: str)
 
 
 class _Builder:
-    def __init__(self, structure: Structure, device: torch.device, name: str) -> None:
+    def __init__(self, structure: Structure, place: Placer, name: str) -> None:
         self.modules: dict[str, nn.Module] = {}
         self._structure = structure
-        self._device = device
+        self._place = place
+        self._device = place.device
         self._name = name
         self._tensors: dict[str, Any] = {}
         self._used: set[int] = set()
@@ -215,11 +217,7 @@ class _Builder:
         if path in self.modules:  # it is used in two places
             return self.modules[path]
         saved = self._structure[path]
-        # train.sync_batchnorm changes the class only where there are several ranks.
-        are_norms = isinstance(present, _BatchNorm) and "BatchNorm" in saved["class"]
-        if id(present) in self._used or not (
-            values.is_of_class(present, saved["class"]) or are_norms
-        ):
+        if id(present) in self._used or not _may_stay(present, saved):
             kind = values.find_class(saved["class"], nn.Module, _join(self._name, path))
             present = kind.__new__(kind)
             nn.Module.__init__(present)
@@ -266,7 +264,7 @@ class _Builder:
                 raise InputError(not_restorable(place))
             return present
 
-        unpacker = Unpacker(kept, lambda target: follow(root, target))
+        unpacker = Unpacker(kept, lambda target: follow(root, target), place=self._place)
         own = vars(module)
         for name, packed in self._structure[path]["attributes"].items():
             place = _join(_join(self._name, path), name)
@@ -275,6 +273,14 @@ class _Builder:
                 module._buffers[name] = value
             elif packed[0] != KEPT[0]:
                 own[name] = value
+
+
+def _may_stay(present: Any, saved: dict[str, Any]) -> bool:
+    """A program may convert its BatchNorm layers only where there are several ranks."""
+    are_norms = isinstance(present, _BatchNorm) and "BatchNorm" in saved["class"]
+    if are_norms and present._modules.keys() == saved["children"].keys():
+        return True
+    return values.is_of_class(present, saved["class"])
 
 
 def _refill(mapping: dict[str, Any], contents: dict[str, Any]) -> None:
@@ -296,6 +302,12 @@ def weights_of(module: nn.Module) -> dict[str, Any]:
         name: Constant(value) if name in names else value
         for name, value in module.state_dict().items()
     }
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, Any], place: Placer) -> None:
+    """Those that `weights_of` gave. A layer's extra state is handed over on its own device."""
+    extra = {key: place.tree(v) for key, v in weights.items() if key.endswith("_extra_state")}
+    sharded.load_weights(module, {**weights, **extra})
 
 
 def flags_of(module: nn.Module) -> dict[str, Any]:

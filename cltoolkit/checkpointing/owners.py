@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.checkpointing import modules, values
+from cltoolkit.checkpointing.devices import Placer
 from cltoolkit.checkpointing.values import KEPT, Packed, Packer, Unpacker
 from cltoolkit.memory import Buffer
 from cltoolkit.models.network import FrozenModel
@@ -142,7 +143,8 @@ class Owners:
                 structure = self._around.tracker.describe_copy(value.model, of="model")
                 return "teacher", _module_state(value.model, structure)
             if isinstance(value, nn.Module):
-                return "module", _own_module_state(value, name, has_a_place)
+                state = _own_module_state(value, name, has_a_place)
+                return "module", state | {"on_host": _is_beside_a_gpu(value, self._around.device)}
             if _is_record(value) or (isinstance(value, LRScheduler) and not is_made_again):
                 return packer.pack_fields(value, name)
             if _has_state(value):
@@ -176,7 +178,7 @@ class Owners:
         def visit(packed: Packed, present: Any, name: str) -> None:
             kind, content = packed
             if isinstance(present, Buffer):
-                _load_state(present, packed, Unpacker(), name)
+                _load_state(present, packed, self._unpacker(), name)
             elif kind in ("strategy", "fields") and present is not None:
                 for key, part in (content if kind == "strategy" else content[1]).items():
                     visit(part, vars(present).get(key), key)
@@ -208,9 +210,17 @@ class Owners:
                 data = {name: packed for name, packed in saved.items() if _is_data(packed)}
                 for name, packed in (data | numbers).items():
                     present = vars(owner).get(name)
-                    vars(owner)[name] = Unpacker().unpack(copy.deepcopy(packed), present, name)
+                    vars(owner)[name] = self._unpacker().unpack(
+                        copy.deepcopy(packed), present, name
+                    )
 
         return set_to
+
+    def _unpacker(self, **more: Any) -> Unpacker:
+        """Tensors that are kept by the names of weights, and were saved whole, follow them."""
+        named = self._around.trained.named_parameters()
+        shards = {name.removeprefix("model."): p for name, p in named if sharded.is_shard(p)}
+        return Unpacker(place=Placer(self._around.device), weights=shards, **more)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         around = self._around
@@ -230,10 +240,10 @@ class Owners:
             if kind in ("teacher", "frozen"):
                 teacher = around.frozen_model()
                 saved = content if kind == "teacher" else {"structure": {}, "weights": content}
-                _load_module(teacher.model, saved, around.device, name)
+                _load_module(teacher.model, saved, Placer(around.device), name)
                 return teacher
             if kind == "module":
-                return _load_module(present, content, around.device, name)
+                return _load_module(present, content, Placer(around.device), name)
             if present is None:
                 raise _not_made_again(name)
             if kind == "strategy":
@@ -251,22 +261,17 @@ class Owners:
                 around.optimizer if path == "<optimizer>" else modules.follow(around.trained, path)
             )
 
-        unpacker = Unpacker(fallback, resolve, in_place=given)
+        unpacker = self._unpacker(fallback=fallback, references=resolve, in_place=given)
         for owner, attributes in zip(self._owners, state["attributes"], strict=True):
             load_owner(owner, attributes)
-
-    def shard_like(self, parameters: Mapping[str, nn.Parameter]) -> None:
-        """Tensors that are kept by the names of weights, and were saved whole, follow them."""
-        for owner in self._owners:
-            for tensors in [value for _, value in held_by(owner) if isinstance(value, dict)]:
-                for name in tensors.keys() & parameters.keys():
-                    tensors[name] = sharded.like(tensors[name], parameters[name])
 
 
 def _load_state(present: Any, packed: Packed, unpacker: Unpacker, name: str) -> None:
     kind, content = packed
     is_raw = kind == "part"  # format 1
-    present.load_state_dict(content if is_raw else unpacker.unpack(content, None, name))
+    assert unpacker.place is not None
+    state = unpacker.place.tree(content) if is_raw else unpacker.unpack(content, None, name)
+    present.load_state_dict(state)
 
 
 def _is_like(first: Any, value: Any) -> bool:
@@ -306,12 +311,18 @@ def _own_module_state(module: nn.Module, name: str, has_a_place: bool) -> dict[s
     return _module_state(module, described.structure)
 
 
-def _load_module(present: Any, saved: dict[str, Any], device: torch.device, name: str) -> nn.Module:
-    module = modules.conform(present, saved["structure"], device, name)
-    sharded.load_weights(module, saved["weights"])
+def _is_beside_a_gpu(module: nn.Module, device: torch.device) -> bool:
+    """Whether a strategy keeps it on the CPU, in a run that is not."""
+    tensors = [*module.parameters(), *module.buffers()]
+    return device.type != "cpu" and bool(tensors) and all(tensor.is_cpu for tensor in tensors)
+
+
+def _load_module(present: Any, saved: dict[str, Any], place: Placer, name: str) -> nn.Module:
+    module = modules.conform(present, saved["structure"], place, name)
+    modules.load_weights(module, saved["weights"], place)
     if "modes" in saved:
         modules.set_flags(module, saved)
-    sharded.move_whole_parts(module, device)
+    sharded.move_whole_parts(module, torch.device("cpu") if saved.get("on_host") else place.device)
     return module
 
 

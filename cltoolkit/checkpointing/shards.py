@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 from cltoolkit import distributed
 from cltoolkit.base import heartbeat
 from cltoolkit.base.errors import InputError
+from cltoolkit.checkpointing import devices
 from cltoolkit.checkpointing.values import digest, is_constant, tensor_of
 from cltoolkit.parallel import sharded
 
@@ -71,8 +72,12 @@ class Writer:
         from torch.distributed import checkpoint
 
         folder = self._folder / name
+        # To copy ahead, torch takes a stream of this thread's GPU, which in a new thread is GPU 0.
+        on_host = all(tensor.is_cpu for tensor in tensors.values())
+        settings: Any = {"per_thread_copy_ahead": 0} if on_host else {}
         try:
-            checkpoint.save(tensors, checkpoint_id=folder, process_group=self._group)
+            writer = checkpoint.FileSystemWriter(folder, **settings)
+            checkpoint.save(tensors, storage_writer=writer, process_group=self._group)
         except checkpoint.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
             raise InputError(
@@ -119,7 +124,7 @@ def first_damaged(folder: Path, manifest: Manifest) -> Path | None:
 
 
 def filled(state: State, folder: Path, device: torch.device, as_shards: bool) -> State:
-    """`state` with its sharded tensors: this rank's parts of them, or else all."""
+    """`state` with its sharded tensors, in host memory: this rank's parts, or else all."""
     if not state.get("shards"):
         return state
     from torch.distributed import checkpoint, tensor
@@ -128,8 +133,9 @@ def filled(state: State, folder: Path, device: torch.device, as_shards: bool) ->
 
     def empty(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
         if not as_shards:
-            return torch.empty(shape, dtype=dtype, device=device)
-        return tensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=[tensor.Shard(0)])
+            return devices.marked(torch.empty(shape, dtype=dtype))
+        part = tensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=[tensor.Shard(0)])
+        return devices.marked(part.cpu())
 
     found: dict[str, torch.Tensor] = {}
     for name, part in state["shards"].items():

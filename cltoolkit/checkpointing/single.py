@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 from cltoolkit.base import files, heartbeat
 from cltoolkit.base.console import log
 from cltoolkit.base.errors import InputError
-from cltoolkit.checkpointing import shards
+from cltoolkit.checkpointing import devices, shards
 from cltoolkit.checkpointing.values import digest, is_constant
 
 FORMAT = 2
@@ -225,16 +225,16 @@ def newest(folder: Path, spares: Spares = tuple) -> Stored | None:
     return None
 
 
-def load(stored: Stored, device: torch.device) -> dict[str, Any]:
-    """Read a checkpoint. What was on a GPU goes to `device`."""
-    state = from_bytes(stored.checkpoint, device)
+def load(stored: Stored) -> dict[str, Any]:
+    """Read a checkpoint into host memory."""
+    state = from_bytes(stored.checkpoint)
     if state["format"] > FORMAT:
         raise InputError(
             f"The checkpoint has format {state['format']}. Upgrade cltoolkit to read it."
         )
     if not state.pop("frozen", None):
         return state
-    frozen = {k: v for data in stored.frozen for k, v in from_bytes(data, device).items()}
+    frozen = {k: v for data in stored.frozen for k, v in from_bytes(data).items()}
     return pytree.tree_map_only(str, lambda text: frozen.get(text, text), state)
 
 
@@ -244,14 +244,30 @@ def to_bytes(state: Any) -> bytes:
     return data.getvalue()
 
 
-def from_bytes(data: bytes, device: torch.device) -> Any:
-    def place(storage: Any, location: str) -> Any:
-        return storage if location == "cpu" else storage.to(device=device)
+def from_bytes(data: bytes) -> Any:
+    """All tensors come into host memory. Those that were on a GPU are marked."""
+    from_gpu: set[int] = set()
+
+    def on_host(storage: Any, location: str) -> Any:
+        if location != "cpu":
+            from_gpu.add(storage._cdata)
+        return storage
+
+    def was_on_gpu(tensor: torch.Tensor) -> bool:
+        values = tensor if tensor.layout is torch.strided else _sparse_values(tensor)
+        return values.untyped_storage()._cdata in from_gpu
 
     try:
-        return torch.load(io.BytesIO(data), place, weights_only=True)
+        state = torch.load(io.BytesIO(data), on_host, weights_only=True)
     except pickle.UnpicklingError:
         raise InputError(
             "The checkpoint holds more than tensors and plain values, so it is not loaded. Check "
             "what the state_dict of your model, optimizer or strategy returns."
         ) from None
+    if from_gpu:
+        devices.mark_where(state, was_on_gpu)
+    return state
+
+
+def _sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._values() if tensor.is_sparse else tensor.values()

@@ -18,6 +18,7 @@ import torch
 import xxhash
 
 from cltoolkit.base.errors import InputError
+from cltoolkit.checkpointing.devices import Placer
 from cltoolkit.parallel import sharded
 
 Packed = tuple[str, Any]
@@ -117,11 +118,16 @@ class Unpacker:
     fallback: Callable[[Packed, Any, str], Any] = lambda packed, present, name: present
     references: Callable[[str], Any] = lambda name: None
     in_place: Collection[int] = ()  # ids of lists and dicts that others hold too
+    place: Placer | None = None  # with none, tensors stay on the host, and keep their marks
+    # A tensor that a dict holds under the name of one of these is sharded as that weight is.
+    weights: Mapping[Any, torch.Tensor] = field(default_factory=dict)
 
     def unpack(self, packed: Packed, present: Any, name: str) -> Any:
         kind, content = packed
         if kind == "plain":
-            return _tensor(content, present) if isinstance(content, torch.Tensor) else content
+            if not isinstance(content, torch.Tensor):
+                return content
+            return _tensor(content if self.place is None else self.place(content), present)
         if kind == "reference":
             return self.references(content)
         if kind == "array":
@@ -141,7 +147,11 @@ class Unpacker:
         if kind in MAPPING_KINDS:
             return self._mapping(kind, content, present, name)
         if kind == "generator":
-            return _generator(content[0], self.unpack(content[1], None, name), present)
+            state = Unpacker().unpack(content[1], None, name)
+            if isinstance(state, torch.Tensor):
+                device = torch.device("cpu") if self.place is None else self.place.device
+                return _torch_generator(state, present, device)
+            return _generator(content[0], state, present)
         if kind == "fields":
             return self._fields(content[0], content[1], present, name)
         return self.fallback(packed, present, name)
@@ -160,6 +170,8 @@ class Unpacker:
         for packed_key, part in pairs:
             key = self.unpack(packed_key, None, name)
             inner = made[key] if key in made else make_missing()
+            if part[0] == "plain" and key in self.weights:
+                part = "plain", sharded.like(part[1], self.weights[key])
             found[key] = self.unpack(part, inner, f"{name}[{key}]")
         if id(present) in self.in_place:
             mapping = made
@@ -198,10 +210,18 @@ def _generator_state(value: Any) -> Any:
     return value.getstate() if type(value) is random.Random else None
 
 
+def _torch_generator(state: torch.Tensor, present: Any, device: torch.device) -> torch.Generator:
+    """A CPU's and a GPU's keep different states. Between the two, the state becomes a seed."""
+    generator = present
+    if not isinstance(present, torch.Generator):
+        was_on_cpu = len(state) == len(torch.default_generator.get_state())
+        generator = torch.Generator("cpu" if was_on_cpu else device)
+    if len(state) == len(generator.get_state()):
+        return generator.set_state(state)
+    return generator.manual_seed(int(digest(state)[:15], 16))
+
+
 def _generator(kind: str, state: Any, present: Any) -> Any:
-    if isinstance(state, torch.Tensor):
-        generator = present if isinstance(present, torch.Generator) else torch.Generator()
-        return generator.set_state(state.cpu())
     if isinstance(state, tuple):
         plain = present if isinstance(present, random.Random) else random.Random()
         plain.setstate(state)

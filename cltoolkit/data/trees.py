@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -68,5 +69,7 @@ def padded(xs: list[Any], ys: list[Any]) -> tuple[list[Any], list[Any]]:
     return rows, column(ys, IGNORED)
 
 
-def moved(tree: Any, device: torch.device | str) -> Any:
-    return pytree.tree_map_only(torch.Tensor, lambda leaf: leaf.to(device), tree)
+def uploaded(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy host values to `device`, with no wait for the work that is queued there."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -24,7 +24,7 @@ from cltoolkit.training.feed import weighted
 from cltoolkit.training.learner import shard
 from cltoolkit.training.run import Run
 from cltoolkit.training.targets import with_targets
-from cltoolkit.training.trainer import torch_settings
+from cltoolkit.training.torch_settings import torch_settings
 
 BACKENDS = ("packed", "ffcv", "torch")
 _PLAIN = {"world_invariant": False}  # the timed steps have no keys for their rows
@@ -71,7 +71,7 @@ def measure(config: Config, seconds: float) -> Speeds:
 
     with (
         closing(engine_for(config.loader)) as engine,
-        torch_settings(engine.tuning.torch_threads, config.train.deterministic),
+        torch_settings(engine.tuning.torch_threads, config.train),
     ):
         run = Run(setup, benchmark, Journal(None, config.checkpoint, ()), engine, device)
         run.context.enter(experience)

@@ -1,6 +1,8 @@
 """The GPU feed, in plain torch operations, so that it also runs (and is tested) on a CPU."""
 
-from collections.abc import Callable
+import copy
+from collections import UserDict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -67,8 +69,13 @@ class DeviceFeed:
         if isinstance(value, torch.Tensor):
             pinned = value.pin_memory() if self.pin_memory else value
             return pinned.to(self.device, non_blocking=True)
-        if isinstance(value, dict):
-            return {name: self.send(part) for name, part in value.items()}
+        if isinstance(value, Mapping):
+            sent = {name: self.send(part) for name, part in value.items()}
+            if isinstance(value, UserDict):  # such as a tokenizer's batch, which has more in it
+                value = copy.copy(value)
+                value.update(sent)
+                return value
+            return sent
         return [self.send(part) for part in value] if isinstance(value, list | tuple) else value
 
     def finish(self, pixels: torch.Tensor, table: torch.Tensor, pipelines: Pipelines) -> Any:
@@ -97,6 +104,6 @@ def _hand_over(value: Any, stream: torch.cuda.Stream) -> None:
     """Keep the allocator from reusing these tensors while `stream` still reads them."""
     if isinstance(value, torch.Tensor):
         value.record_stream(stream)
-    elif isinstance(value, dict | list):
-        for part in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, Mapping | list):
+        for part in value.values() if isinstance(value, Mapping) else value:
             _hand_over(part, stream)

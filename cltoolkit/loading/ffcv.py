@@ -102,7 +102,8 @@ class FfcvBackend:
         lengthened = 1 if self._options.os_cache else PROCESS_CACHE_WINDOWS
         for window in windows(work, way.distributed, lengthened):
             ahead = self._options.batches_ahead or BATCHES_AHEAD
-            run = Run(file, window.indices, window.width, way.distributed, ahead, self._gpu)
+            devices = self._gpu, self._feed.device
+            run = Run(file, window.indices, window.width, way.distributed, ahead, *devices)
             if operations is None:
                 yield from self._by_kernels(work, window, run)
             else:
@@ -147,8 +148,7 @@ class FfcvBackend:
                 _check_images(x, window.width)
                 x = x[: len(job.positions)]
                 labels = labels_of(job, work.data.take(job.positions))
-                if self._gpu is not None:  # FFCV will write into `x` again
-                    x = x.to(feed.device, copy=True)
+                if x.is_cuda:
                     labels = feed.send(labels)
                 if feed.layout == torch.channels_last:
                     x = feed.laid_out(x)

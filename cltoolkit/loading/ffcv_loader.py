@@ -23,6 +23,7 @@ from cltoolkit.data.beton_format import load_ffcv
 from cltoolkit.data.ffcv_setup import Operations
 from cltoolkit.data.mapping import map_file
 from cltoolkit.loading.beton_files import BetonFile
+from cltoolkit.loading.ffcv_streams import SideStreams
 from cltoolkit.loading.kernels.byte_arrays import marked_types
 from cltoolkit.loading.packed import THREAD_NAME, Memory
 
@@ -49,6 +50,7 @@ class Run:
     distributed: bool
     batches_ahead: int
     gpu: torch.device | None  # this rank's, where the node has any
+    device: torch.device  # of the batches
     # On FFCV's thread, it takes a batch's sample numbers and the state of FFCV's memory.
     decode: Callable[[np.ndarray, tuple[np.ndarray, ...]], Any] | None = None
     on_stop: Callable[[], None] = lambda: None  # called once FFCV's thread has ended
@@ -61,7 +63,7 @@ _choosing = threading.Lock()
 
 
 def results(recipe: Recipe, run: Run) -> Generator[Any, None, None]:
-    """What the image's pipeline gives for each batch. Without a GPU, nothing overwrites it."""
+    """What the image's pipeline gives for each batch, on `run.device`. Nothing overwrites it."""
     torch_threads = torch.get_num_threads()
     with _thread_counts_kept(), torch.cuda.device(run.gpu) if run.gpu else nullcontext():
         with _choosing:
@@ -183,6 +185,8 @@ class _Tamed:
             _require_file(run.file)
         self.run = run
         self._torch_threads = torch_threads
+        has_buffers = self._recipe.operations is not None
+        self._streams = SideStreams(run.gpu, run.device) if run.gpu and has_buffers else None
         loader.fname = os.fspath(run.file.path)
         loader.reader = run.file.memory_manager.reader
         loader.graph.metadata = loader.reader.metadata
@@ -209,6 +213,8 @@ class _Tamed:
     def end(self) -> None:
         """Let go of the file and the batches' memory."""
         self.run.on_stop()
+        if self._streams is not None:
+            self._streams.finish()
         del self.run
         self._loader.reader = None
         self._memory.clear()
@@ -228,19 +234,36 @@ class _Tamed:
 
     def _guard_stages(self) -> None:
         stages, outputs = self._loader.code
-        guarded = [(partial(self._guarded, stage), defined) for stage, defined in stages]
+        all_stages: list[tuple[Callable[..., Any], list[Any]]] = [
+            (self._before_stages, []),
+            *((partial(self._in_unused_memory, stage), defined) for stage, defined in stages),
+            (partial(self._after_stages, f"result_{outputs[0]}"), outputs),
+        ]
+        guarded = [(partial(self._guarded, stage), defined) for stage, defined in all_stages]
         self._loader.code = guarded, outputs
+
+    def _before_stages(self, **_: Any) -> tuple[()]:
+        if self._streams is not None:
+            self._streams.begin_batch()
+        return ()
+
+    def _after_stages(self, output: str, **arguments: Any) -> tuple[Any]:
+        result = arguments[output]
+        return (result if self._streams is None else self._streams.end_batch(result),)
 
     def _guarded(self, stage: Callable[..., Any], **arguments: Any) -> Any:
         try:
-            if self.run.gpu is None:  # beside a GPU, FFCV's buffers are pinned, and batches copied
-                for name, buffer in arguments.items():
-                    if name.startswith("memory_") and buffer is not None:
-                        arguments[name] = self._unused(name, buffer)
             return stage(**arguments)
         except BaseException as error:
             self.run.errors.append(error)
             raise StopIteration from None
+
+    def _in_unused_memory(self, stage: Callable[..., Any], **arguments: Any) -> Any:
+        if self.run.gpu is None:  # beside a GPU, FFCV's buffers are pinned, and batches copied
+            for name, buffer in arguments.items():
+                if name.startswith("memory_") and buffer is not None:
+                    arguments[name] = self._unused(name, buffer)
+        return stage(**arguments)
 
     def _unused(self, name: str, buffer: Any) -> Any:
         """Memory like one of FFCV's buffers, to which no batch refers. That saves a copy."""

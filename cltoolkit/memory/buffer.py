@@ -10,6 +10,7 @@ import torch
 from cltoolkit import distributed
 from cltoolkit.base.errors import InputError, suggestion, whole_number
 from cltoolkit.benchmarks.stream import Experience
+from cltoolkit.data import trees
 from cltoolkit.data.images import Images, join, no_images
 from cltoolkit.memory.slots import EXPERIENCE, POSITION, Slots
 
@@ -109,7 +110,7 @@ class Buffer:
             values: [len(slots), ...], the same on all ranks.
         """
         table = self._table(name, values)
-        table[torch.from_numpy(slots).to(table.device, non_blocking=True)] = values.detach().float()
+        table[trees.uploaded(slots, table.device)] = values.detach().float()
 
     def store_admitted(self, name: str, values: torch.Tensor) -> None:
         """Keep values beside the samples that this step has admitted. All ranks must call it.
@@ -122,8 +123,7 @@ class Buffer:
         world = distributed.world_size()
         if len(rows):
             own = np.flatnonzero(rows % world == distributed.rank())
-            places = torch.from_numpy(np.stack([own, rows[own] // world]))
-            places = places.to(values.device, non_blocking=True)
+            places = trees.uploaded(np.stack([own, rows[own] // world]), values.device)
             gathered = values.new_zeros(len(rows), *values.shape[1:])
             gathered[places[0]] = values.detach()[places[1]]
             self.store(name, self._taken[rows], distributed.total(gathered))

@@ -1,7 +1,9 @@
 """The next token, at each place of a sequence."""
 
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +36,8 @@ class LanguageModel(Objective):
         if not hasattr(model, "main_input_name"):
             return super().outputs(model, rows)
         inputs = rows.x if isinstance(rows.x, Mapping) else {"input_ids": rows.x}
-        return model(**inputs, use_cache=False).logits
+        with _without_search_for_packing(inputs):
+            return model(**inputs, use_cache=False).logits
 
     def targets(self, rows: Any) -> torch.Tensor:
         """What each place predicts, [rows, length], with -100 where nothing counts."""
@@ -92,6 +95,28 @@ class LanguageModel(Objective):
             )
         if are_next and not are_same and self.shift:
             raise InputError("The targets are the next tokens already. Leave shift out.")
+
+
+@contextmanager
+def _without_search_for_packing(inputs: Mapping[str, Any]) -> Iterator[None]:
+    """Spare the wait with which transformers looks for packed sequences in its own positions.
+
+    Those that it counts out once for all rows hold none. transformers has no setting for this.
+    """
+    masking: Any = sys.modules.get("transformers.masking_utils")
+    search = getattr(masking, "find_packed_sequence_indices", None)
+    if search is None or "position_ids" in inputs or torch.compiler.is_compiling():
+        yield
+        return
+
+    def unless_counted_out(positions: torch.Tensor) -> torch.Tensor | None:
+        return None if getattr(positions._base, "ndim", 0) == 1 else search(positions)
+
+    masking.find_packed_sequence_indices = unless_counted_out
+    try:
+        yield
+    finally:
+        masking.find_packed_sequence_indices = search
 
 
 def _has_mask(x: Any) -> bool:

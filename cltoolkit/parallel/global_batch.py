@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from cltoolkit import distributed
+from cltoolkit.parallel import graph
 
 
 def gathered(values: torch.Tensor, places: torch.Tensor, global_count: int) -> torch.Tensor:
@@ -13,12 +14,9 @@ def gathered(values: torch.Tensor, places: torch.Tensor, global_count: int) -> t
         return values
     summable = values.long() if values.dtype == torch.bool else values
     whole = summable.new_zeros(global_count, *values.shape[1:])
-    return summed(whole.index_copy(0, places, summable)).to(values.dtype)
-
-
-def summed(values: torch.Tensor) -> torch.Tensor:
-    """The sum over ranks, with its gradient."""
-    return _SumOverRanks.apply(values)
+    summed = _SumOverRanks.apply(whole.index_copy(0, places, summable))
+    graph.contents.has_collectives |= summed.requires_grad
+    return summed.to(values.dtype)
 
 
 class _SumOverRanks(torch.autograd.Function):

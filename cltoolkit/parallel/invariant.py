@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn, overrides
@@ -19,9 +19,10 @@ from cltoolkit import distributed
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
 from cltoolkit.data import trees
-from cltoolkit.parallel import global_batch, keyed
+from cltoolkit.parallel import batchnorm, keyed
 
 _TRANSFORMER_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+_CAN_REDISPATCH = hasattr(overrides, "redispatch_function")
 
 
 @dataclass
@@ -64,7 +65,8 @@ class Invariant(overrides.TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is functional.multi_head_attention_forward:
+        # An older torch cannot look inside it. Its dropout is then refused as any other draw is.
+        if func is functional.multi_head_attention_forward and _CAN_REDISPATCH:
             return self._inside_attention(func, types, args, kwargs)
         rule = self._rules.get(func)
         result = NotImplemented if rule is None else rule(*args, **kwargs)
@@ -187,48 +189,15 @@ class Invariant(overrides.TorchFunctionMode):
             return NotImplemented
         if self._micro_batches > 1:
             raise _cannot("BatchNorm sees one part of train.accumulate at a time. Set that to 1")
-        if not distributed.has_peers() and len(input) > 1:
+        if not distributed.has_peers() and (len(input) > 1 or running_mean is None):
             return NotImplemented
-        real = input[:0] if self._pass is not None and not self._pass.rows else input
-        rows, count, mean, variance = _global_moments(real)
-        if rows < 2:  # one row has no batch statistics
-            return functional.batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
-        if running_mean is not None and running_var is not None:
-            running_mean.data.lerp_(mean.detach().to(running_mean), momentum)
-            unbiased = variance.detach() * count / (count - 1)
-            running_var.data.lerp_(unbiased.to(running_var), momentum)
-        scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
-        by_channel = [-1, *[1] * (input.ndim - 2)]
-        precise = torch.promote_types(input.dtype, torch.float32)
-        output = (input - mean.to(precise).view(by_channel)) * scale.to(precise).view(by_channel)
-        return (output if bias is None else output + bias.view(by_channel)).to(input.dtype)
 
+        def normalise(x: torch.Tensor) -> torch.Tensor:
+            statistics = running_mean, running_var
+            return batchnorm.batch_norm(x, *statistics, weight, bias, training, momentum, eps)
 
-class _Moments(NamedTuple):
-    """Of the rows of all ranks."""
-
-    rows: int
-    values: float  # how many each channel has
-    mean: torch.Tensor  # [channels]
-    variance: torch.Tensor
-
-
-def _global_moments(x: torch.Tensor) -> _Moments:
-    axes = [0, *range(2, x.ndim)]
-    count = x.numel() // x.shape[1]
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
-    if count:
-        variance, mean = torch.var_mean(x, axes, correction=0)
-    else:  # zeros that are part of the graph, so this rank joins the backward pass's sum too
-        variance = mean = x.sum(axes)
-    mean = mean.double()
-    variance = variance.double()
-    sizes = mean.new_tensor([len(x), count])
-    own = torch.cat([sizes, count * mean, count * (variance + mean.square())])
-    sums = global_batch.summed(own)
-    rows, total = sums[:2].tolist()
-    mean, square = (sums[2:] / max(total, 1)).chunk(2)
-    return _Moments(int(rows), total, mean, (square - mean.square()).clamp(min=0))
+        is_filler = self._pass is not None and not self._pass.rows
+        return batchnorm.without_filler(normalise, input) if is_filler else normalise(input)
 
 
 class _Repetition(AbstractContextManager[None]):

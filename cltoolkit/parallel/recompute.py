@@ -1,8 +1,8 @@
 """Activation checkpointing: a block keeps only its input, and runs again in the backward pass."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,14 @@ from torch.utils.checkpoint import checkpoint
 from cltoolkit.base.errors import InputError
 from cltoolkit.parallel import sharded
 from cltoolkit.parallel.blocks import blocks_of, has_parts
+from cltoolkit.parallel.wrapping import wrapped_forwards
 
 # Called as a block begins. It returns a context in which that block draws the same again.
 Repeater = Callable[[], AbstractContextManager[Any]]
 
 _CONDITION = (
     "training",
+    "forward",
     "_buffers",
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
@@ -38,23 +40,13 @@ def recomputed_blocks(model: nn.Module) -> list[nn.Module]:
     return blocks
 
 
-@contextmanager
-def recomputing(blocks: list[nn.Module], repeater: Repeater) -> Iterator[None]:
-    """Around a loss. No module is replaced, so names and state dicts stay as they are."""
-    own_forwards = [vars(block).get("forward") for block in blocks]
-    for block in blocks:
-        block.forward = partial(_forward, block, block.forward, repeater)
-    try:
-        yield
-    finally:
-        for block, own in zip(blocks, own_forwards, strict=True):
-            del block.forward
-            if own is not None:
-                block.forward = own
+def recomputing(blocks: list[nn.Module], repeater: Repeater) -> AbstractContextManager[None]:
+    """Around a loss."""
+    return wrapped_forwards(blocks, partial(_forward, repeater))
 
 
 def _forward(
-    block: nn.Module, forward: Callable[..., Any], repeater: Repeater, /, *given: Any, **named: Any
+    repeater: Repeater, block: nn.Module, forward: Callable[..., Any], /, *given: Any, **named: Any
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*given, **named)
@@ -84,7 +76,7 @@ class _Again(AbstractContextManager[None]):
     def __enter__(self) -> None:
         self._present = {layer: _condition(layer) for layer in self._first}
         for layer, condition in self._first.items():
-            vars(layer).update(_copied(condition))
+            _set_condition(layer, _copied(condition))
         self._buffers = [(buffer, buffer.clone()) for buffer in self._block.buffers()]
         for buffer, first in self._first_values:
             buffer.data.copy_(first)
@@ -95,13 +87,18 @@ class _Again(AbstractContextManager[None]):
         for buffer, before in self._buffers:
             buffer.data.copy_(before)
         for layer, condition in self._present.items():
-            vars(layer).update(condition)
+            _set_condition(layer, condition)
 
 
 def _condition(layer: nn.Module) -> dict[str, Any]:
     """The attributes that decide what its forward pass does. FSDP puts its own weights in place."""
     names = _CONDITION if sharded.is_managed(layer) else (*_CONDITION, "_parameters")
     return {name: vars(layer)[name] for name in names if name in vars(layer)}
+
+
+def _set_condition(layer: nn.Module, condition: dict[str, Any]) -> None:
+    vars(layer).pop("forward", None)  # a layer has one of its own only while it is wrapped
+    vars(layer).update(condition)
 
 
 def _copied(condition: dict[str, Any]) -> dict[str, Any]:

@@ -1,52 +1,40 @@
-"""Every rank holds the whole model: DDP, and the checks that the copies stay the same."""
+"""Every rank holds the whole model: what the copies share, and the checks that they stay alike."""
 
-import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from cltoolkit import distributed
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
+from cltoolkit.parallel import batchnorm, graph
 from cltoolkit.parallel.sharded import is_shard
+from cltoolkit.parallel.wrapping import wrapped_forwards
 
 _DRIFT = 1e-4  # of a weight's norm. Unlike GPUs may round the same update differently.
 
 
-def wrapped(module: nn.Module, find_unused: bool) -> DistributedDataParallel:
-    """DDP around a module whose forward pass calls the function that it is given."""
-    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        ddp = DistributedDataParallel(
-            module,
-            init_sync=False,
-            broadcast_buffers=False,  # they would be overwritten between two forward passes
-            gradient_as_bucket_view=True,
-            find_unused_parameters=find_unused,
-        )
-    # DDP regroups its buckets after its first backward pass, which changes the order of its sums.
-    # Without this rehearsal, a resumed run's first step would round differently.
-    gradients = [parameter.grad for parameter in parameters]
-    module.zero_grad()
-    with torch.enable_grad():
-        ddp(lambda: sum(parameter.sum() for parameter in parameters)).backward()
-    for parameter, gradient in zip(parameters, gradients, strict=True):
-        parameter.grad = gradient
-    return ddp
+def with_sync_batchnorm(layers: Sequence[nn.Module]) -> AbstractContextManager[None]:
+    """In the block, these BatchNorm layers take their statistics from the rows of all ranks."""
+    return wrapped_forwards(layers, _synced_forward)
 
 
-def with_sync_batchnorm(model: nn.Module, device: torch.device) -> nn.Module:
-    if device.type != "cuda":
-        raise InputError("train.sync_batchnorm needs GPUs. Set it to false on CPUs.")
-    # timm's BatchNorm layers hold their activations, which torch's converter would drop.
-    converter: Any = sys.modules.get("timm.layers", nn.SyncBatchNorm)
-    return converter.convert_sync_batchnorm(model)
+@torch.compiler.disable
+def _synced_forward(
+    layer: nn.Module, forward: Callable[..., Any], /, *given: Any, **named: Any
+) -> Any:
+    if not layer.training:
+        return forward(*given, **named)
+    if isinstance(layer, nn.SyncBatchNorm):  # the user's own, which needs no help
+        graph.contents.has_collectives = True
+        return forward(*given, **named)
+    with batchnorm.GlobalStatistics():
+        return forward(*given, **named)
 
 
 def averaged_statistics(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -68,14 +56,33 @@ def share_statistics(module: nn.Module) -> None:
         module.get_buffer(name).data.copy_(mean)  # `data` spares a graph that has saved it
 
 
-def average_gradients(parameters: Iterable[torch.Tensor]) -> None:
-    """For gradients that neither DDP nor FSDP has seen."""
+def on_some_rank(flags: list[bool]) -> list[bool]:
+    """All ranks call this together. One whose own are all true does not wait for the others."""
+    answer = distributed.start_maximum(list(map(int, flags)))
+    return flags if all(flags) else list(map(bool, answer()))
+
+
+@torch.no_grad()
+def average_gradients(parameters: Sequence[torch.Tensor]) -> None:
+    """For gradients that neither DDP nor FSDP has seen. Some ranks may lack some."""
+    whole = [parameter for parameter in parameters if not is_shard(parameter)]
+    if not whole:
+        return
+    gradients = []
+    is_used = on_some_rank([parameter.grad is not None for parameter in whole])
+    for parameter in compress(whole, is_used):
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        gradients.append(parameter.grad)
+    if gradients:
+        torch._foreach_copy_(gradients, distributed.means(gradients))
+
+
+def average_users_gradients(parameters: Sequence[torch.Tensor]) -> None:
+    """Before an update that a user's code has asked for, which it might not do on all ranks."""
     if distributed.has_peers():
-        whole = [parameter for parameter in parameters if not is_shard(parameter)]
-        gradients = [parameter.grad for parameter in whole if parameter.grad is not None]
-        _meet("step", *(str(gradient.shape) for gradient in gradients))
-        for gradient, mean in zip(gradients, distributed.means(gradients), strict=True):
-            gradient.copy_(mean)
+        _meet("step", *(str(parameter.shape) for parameter in parameters))
+        average_gradients(parameters)
 
 
 @contextmanager
@@ -84,7 +91,7 @@ def averaging_before_steps(needs_it: Callable[[torch.optim.Optimizer], bool]) ->
 
     def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if needs_it(optimizer):
-            average_gradients(p for group in optimizer.param_groups for p in group["params"])
+            average_users_gradients([p for own in optimizer.param_groups for p in own["params"]])
 
     if not distributed.has_peers():
         yield

@@ -171,17 +171,12 @@ class Journal:
     def newest(self, device: torch.device, spares: single.Spares) -> State | None:
         if self.path is None:
             return None
-        stored = distributed.on_first(lambda: single.newest(self._folder.checkpoints, spares))
+        stored = _from_first(lambda: single.newest(self._folder.checkpoints, spares))
         return None if stored is None else self._loaded(stored, device)
 
     def _loaded(self, stored: single.Stored, device: torch.device) -> State:
         assert self.path is not None
-        # Whole weights would not fit on the GPU of a sharded run.
-        state = single.load(stored, torch.device("cpu") if self._is_sharded else device)
-        if self._is_sharded and not state.get("shards"):
-            state["device"] = "cpu"
-        elif self._is_sharded and device.type != "cpu":
-            state = single.load(stored, device)
+        state = single.load(stored)
         self._loaded_shards = state.get("shards", {})
         return shards.filled(state, self.path / run_files.CHECKPOINTS, device, self._is_sharded)
 
@@ -194,7 +189,7 @@ class Journal:
             return single.read(single.of_step(self._folder.checkpoints, results["steps"]), spares)
 
         try:
-            return self._loaded(distributed.on_first(read), device)
+            return self._loaded(_from_first(read), device)
         except InputError as error:
             if "Upgrade" in str(error):
                 raise
@@ -224,7 +219,7 @@ class Journal:
                 )
             return single.read(single.of_experience(folder, experience))
 
-        return self._loaded(distributed.on_first(read), device)
+        return self._loaded(_from_first(read), device)
 
     def final_weights(self) -> dict[str, Any]:
         def read() -> bytes:
@@ -236,7 +231,7 @@ class Journal:
                     "them, or choose another output."
                 ) from None
 
-        return single.from_bytes(distributed.on_first(read), torch.device("cpu"))
+        return single.from_bytes(_from_first(lambda: single.Stored(read(), [])).checkpoint)
 
     def mend_weights(self, model: nn.Module) -> None:
         """Write a finished run's model.pt again, if it is damaged or gone."""
@@ -257,6 +252,22 @@ class Journal:
         weights = sharded.whole_weights(model)
         with sharded.as_plain(model):
             distributed.on_first(lambda: self._folder.finish(model, weights, results))
+
+
+def _from_first(read: Callable[[], single.Stored | None]) -> Any:
+    """What rank 0 reads, on every rank. Sent as an object, it would take three times its size."""
+    files: list[bytes] = []
+
+    def sizes() -> list[int]:
+        if (stored := read()) is not None:
+            files.extend([stored.checkpoint, *stored.frozen])
+        return list(map(len, files))
+
+    received = [
+        distributed.broadcast_bytes(files[number] if files else b"", size)
+        for number, size in enumerate(distributed.on_first(sizes))
+    ]
+    return single.Stored(received[0], received[1:]) if received else None
 
 
 def _require_visible(run: Path) -> None:

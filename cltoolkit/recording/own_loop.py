@@ -116,7 +116,7 @@ class Throughput:
         if self._meter is None:
             self._start()
             return
-        self._meter.add(rows, loss, self._waited - waited_before, computed=0.0)
+        self._meter.add(rows, loss, self._waited - waited_before)
         if self._steps % self._log_every == 0:
             try:
                 intervals = self._gather(ROW_PATIENCE)

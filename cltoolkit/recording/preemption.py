@@ -25,6 +25,12 @@ def received() -> int:
     return _received
 
 
+def agreed() -> int:
+    """The stop signal that any rank has had, or 0. All ranks call this together."""
+    [number] = distributed.start_maximum([_received])()
+    return number
+
+
 def _note(number: int, _: Any) -> None:
     global _received, _received_at
     # Launchers repeat signals, so only a later Ctrl-C means that the user will not wait.
@@ -69,7 +75,7 @@ def stop_requested() -> bool:
         _listen_from_now_on()
     if not _announced:
         # Not through `Flags`: a loop that asks once in an epoch would stop a whole epoch late.
-        [_announced] = distributed.start_maximum([_received])()
+        _announced = agreed()
     return bool(_announced)
 
 

@@ -1,6 +1,8 @@
 """Measures steps, and turns the measurements of all ranks into one row."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import psutil
@@ -27,28 +29,65 @@ class Interval(NamedTuple):
     tokens: float = 0  # of all ranks
 
 
+class ForwardTimer:
+    """Times a rank's forward passes. CUDA's calls return early, so a GPU times one for itself."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._host_seconds = 0.0
+        self._passes = 0
+        self._events: list[torch.cuda.Event] = []  # around the first pass since `take`
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        is_sampled = self._device.type == "cuda" and not self._events
+        start = self._event() if is_sampled else None
+        began = time.perf_counter()
+        yield
+        self._host_seconds += time.perf_counter() - began
+        self._passes += 1
+        if start is not None:
+            self._events = [start, self._event()]
+
+    def _event(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def take(self) -> float:
+        """The seconds of the passes since the last call: the host's, or the GPU's if more."""
+        seconds = self._host_seconds
+        if self._events:
+            start, end = self._events
+            end.synchronize()
+            seconds = max(seconds, self._passes * start.elapsed_time(end) / 1000)
+        self._host_seconds = 0.0
+        self._passes = 0
+        self._events = []
+        return seconds
+
+
 class Meter:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._process = psutil.Process()
+        self.forward_timer = ForwardTimer(device)
         self._reset()
 
     def _reset(self) -> None:
         self.steps = 0
         self._images = 0
         self._waited = 0.0
-        self._computed = 0.0
         self._losses: list[torch.Tensor] = []  # read for a row, so no step waits for the GPU
         self._tokens: list[torch.Tensor] = []
 
     def add_tokens(self, count: torch.Tensor) -> None:
         self._tokens.append(count)
 
-    def add(self, images: int, loss: torch.Tensor | None, waited: float, computed: float) -> None:
+    def add(self, images: int, loss: torch.Tensor | None, waited: float) -> None:
         self.steps += 1
         self._images += images
         self._waited += waited
-        self._computed += computed
         if loss is not None:
             self._losses.append(loss)
 
@@ -63,7 +102,7 @@ class Meter:
             images=self._images,
             seconds=read_seconds(),  # after the loss, which waits for the queued steps
             waited=self._waited,
-            own_work=self._waited + self._computed,
+            own_work=self._waited + self.forward_timer.take(),
             host_bytes=self._process.memory_info().rss,
             gpu_bytes=torch.cuda.max_memory_allocated(self._device) if on_gpu else 0,
             tokens=torch.stack(self._tokens).sum().item() if self._tokens else 0,

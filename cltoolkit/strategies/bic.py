@@ -10,7 +10,6 @@ from cltoolkit.base.errors import InputError, number_within, whole_number
 from cltoolkit.data.images import Images, grouped, join
 from cltoolkit.strategies.distilling import checked_temperature, weighed_by_classes
 from cltoolkit.strategies.exemplars import BUFFER_SIZE, ExemplarReplay
-from cltoolkit.strategies.needs import new_classes
 from cltoolkit.strategies.phase import Group, Phase
 from cltoolkit.strategies.rows import Context, Rows
 from cltoolkit.strategies.step import Step
@@ -59,6 +58,10 @@ class BiC(ExemplarReplay):
                 "buffer_size or exemplars_per_class."
             )
         self.correction.detach().copy_(torch.tensor([1.0, 0.0]))
+        self.correction.requires_grad_(False)  # DDP would hold the first phase's gradients for it
+
+    def end_phase(self, context: Context) -> None:
+        self.correction.requires_grad_(True)
 
     def training_phase(self, context: Context, number: int) -> Phase | None:
         if self.teacher is None:
@@ -93,13 +96,13 @@ class BiC(ExemplarReplay):
     def end_experience(self, context: Context) -> None:
         self.choose_exemplars(context)
         self.teacher = context.frozen_model()
-        self.teachers_classes = new_classes(context)
+        self.teachers_classes = context.new_classes
         self.teachers_correction = self.correction.detach().clone()
 
     def predict(self, rows: Rows) -> torch.Tensor:
         if self.teacher is None:
             return super().predict(rows)
-        logits = _corrected(rows.logits, new_classes(rows.context), self.correction)
+        logits = _corrected(rows.logits, rows.context.new_classes, self.correction)
         return rows.context.masked(logits)
 
 

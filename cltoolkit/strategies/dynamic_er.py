@@ -11,7 +11,7 @@ from cltoolkit.base.errors import number_within, whole_number
 from cltoolkit.models.heads import overlaid
 from cltoolkit.strategies.distilling import checked_temperature
 from cltoolkit.strategies.exemplars import BUFFER_SIZE, ExemplarReplay
-from cltoolkit.strategies.needs import classifier_of, new_classes
+from cltoolkit.strategies.needs import classifier_of, is_among
 from cltoolkit.strategies.phase import Group, Phase
 from cltoolkit.strategies.rows import Context
 from cltoolkit.strategies.step import Step
@@ -64,10 +64,10 @@ class DynamicER(ExemplarReplay):
         model.backbone.append(newest)
 
         narrow = model.head
-        model.head = type(narrow)(narrow.features + width, len(narrow.weight)).to(context.device)
+        model.head = type(narrow)(narrow.features + width, len(narrow.weight)).to(narrow.weight)
         for name, weight in narrow.named_parameters():
             overlaid(model.head.get_parameter(name).detach(), weight.detach())
-        auxiliary = nn.Linear(width, 1 + len(new_classes(context)))
+        auxiliary = nn.Linear(width, 1 + len(context.new_classes)).to(narrow.weight)
         self.auxiliary: Any = context.attach("auxiliary", auxiliary)
 
     def training_phase(self, context: Context, number: int) -> Phase | None:
@@ -87,9 +87,9 @@ class DynamicER(ExemplarReplay):
         if not _expands(context):
             return step.loss()
         logits = context.model.get_submodule("head")(step.features)
-        new = new_classes(context)
+        new = context.new_classes
         places = torch.searchsorted(new, step.y.contiguous())
-        labels = torch.where(torch.isin(step.y, new), 1 + places, 0)
+        labels = torch.where(is_among(step.y, new), 1 + places, 0)
         guesses = self.auxiliary(step.features[:, -self.auxiliary.in_features :])
         auxiliary = step.mean(functional.cross_entropy(guesses, labels, reduction="none"))
         return step.cross_entropy(context.masked(logits)) + self.alpha * auxiliary

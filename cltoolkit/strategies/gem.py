@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from cltoolkit.base.errors import InputError, number_within
+from cltoolkit.data import trees
 from cltoolkit.data.images import grouped
 from cltoolkit.memory import Buffer
 from cltoolkit.strategies.base import Strategy
@@ -64,8 +65,12 @@ class GEM(Strategy):
         gradients = [weight.grad for weight in weights.values() if weight.grad is not None]
         references = torch.stack(past)
         overlaps = references @ torch.cat([gradient.flatten() for gradient in gradients])
-        if (overlaps < 0).any() and overlaps.isfinite().all():  # fp16 overflows now and then
-            turn = _multipliers(references, overlaps, self.margin) @ references
+        precise = references.double()
+        # The solver runs on the host. One copy takes all that it needs, so the step waits once.
+        on_host = torch.cat([overlaps.double()[None], precise @ precise.T]).cpu().numpy()
+        if (on_host[0] < 0).any() and np.isfinite(on_host).all():  # fp16 overflows now and then
+            multipliers = _multipliers(on_host[1:], on_host[0], self.margin)
+            turn = trees.uploaded(multipliers, context.device).to(references) @ references
             parts = turn.split([gradient.numel() for gradient in gradients])
             for gradient, part in zip(gradients, parts, strict=True):
                 gradient += part.view(gradient.shape)
@@ -80,16 +85,15 @@ class GEM(Strategy):
         self.origins = np.concatenate([self.origins[keep], np.full(len(add), index)])
 
 
-def _multipliers(references: torch.Tensor, overlaps: torch.Tensor, margin: float) -> torch.Tensor:
+def _multipliers(gram: np.ndarray, overlaps: np.ndarray, margin: float) -> np.ndarray:
     """The v >= margin that minimises v G v / 2 + overlaps v, for the references' Gram matrix G.
 
     With G = L L', that is a least-squares problem in v - margin, which must not be negative.
     """
     from scipy.optimize import nnls
 
-    precise = references.double()
-    gram = (precise @ precise.T).cpu().numpy() + _RIDGE * np.eye(len(references))
+    gram = gram + _RIDGE * np.eye(len(gram))
     root = np.linalg.cholesky(gram)
-    slope = overlaps.double().cpu().numpy() + margin * gram.sum(1)
+    slope = overlaps + margin * gram.sum(1)
     excess, _ = nnls(root.T, -np.linalg.solve(root, slope))
-    return torch.from_numpy(excess + margin).to(references)
+    return excess + margin

@@ -41,7 +41,7 @@ class ICaRL(ExemplarReplay):
 
     def begin_experience(self, context: Context) -> None:
         super().begin_experience(context)
-        present = torch.tensor(context.experience.classes, device=context.device)
+        present = context.experience_classes
         self.distilled = context.old_classes[~torch.isin(context.old_classes, present)]
 
     def loss(self, step: Step) -> torch.Tensor:

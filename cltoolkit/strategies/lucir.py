@@ -10,7 +10,7 @@ from cltoolkit.base.errors import number_within, whole_number
 from cltoolkit.models.heads import CosineHead
 from cltoolkit.strategies.exemplars import BUFFER_SIZE, ExemplarReplay
 from cltoolkit.strategies.icarl import unit_totals
-from cltoolkit.strategies.needs import classifier_of, new_classes
+from cltoolkit.strategies.needs import classifier_of, is_among
 from cltoolkit.strategies.rows import Context
 from cltoolkit.strategies.step import Step
 
@@ -52,7 +52,7 @@ class LUCIR(ExemplarReplay):
         super().begin_experience(context)
         if self.teacher is not None:
             weight = _weight(context).detach()
-            new = new_classes(context)
+            new = context.new_classes
             self.old_weights = weight[context.old_classes]
             sums = unit_totals(context, context.experience.train)["features"][new]
             weight[new] = functional.normalize(sums) * self.old_weights.norm(dim=1).mean()
@@ -65,7 +65,7 @@ class LUCIR(ExemplarReplay):
         features = step.features
         loss = step.cross_entropy(context.masked(head(features)))
 
-        new = new_classes(context)
+        new = context.new_classes
         strength = self.strength * math.sqrt(len(context.old_classes) / max(len(new), 1))
         alike = functional.cosine_similarity(features, self.teacher.features(step.x, step.task))
         return loss + strength * step.mean(1 - alike) + self._ranking(step, new)
@@ -77,8 +77,8 @@ class LUCIR(ExemplarReplay):
         own = cosines.gather(1, step.y[:, None])
         nearest = cosines[:, new].topk(min(self.rivals, len(new))).values
         shortfall = (self.margin - own + nearest).relu().sum(1) / max(nearest.shape[1], 1)
-        old_share = torch.isin(context.new_labels(), context.old_classes).float().mean()
-        is_old = torch.isin(step.y, context.old_classes)
+        old_share = is_among(context.new_labels(), context.old_classes).float().mean()
+        is_old = is_among(step.y, context.old_classes)
         return step.mean(shortfall * is_old) / torch.where(old_share > 0, old_share, 1)
 
     def after_step(self, step: Step) -> None:

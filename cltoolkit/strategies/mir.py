@@ -49,24 +49,26 @@ class MIR(Strategy):
         return [new, Group(self.buffer, 2 * self.candidates, joint=False)]
 
     def train_step(self, step: Step) -> None:
-        old = self._candidates(step.replayed)
+        old, slots = self._candidates(step.replayed)
         if old.global_count > self.replay_batch_size:
-            rise = self._rise(step, old)
-            is_chosen = torch.zeros_like(rise, dtype=torch.bool)
-            is_chosen[rise.argsort(descending=True, stable=True)[: self.replay_batch_size]] = True
+            ranking = self._rise(step, old, slots).argsort(descending=True, stable=True).cpu()
+            is_chosen = torch.zeros(old.global_count, dtype=torch.bool)
+            is_chosen[ranking[: self.replay_batch_size]] = True
             old = old.where(is_chosen)
         step.backward(partial(self._loss_with, old))
         self.adjust_gradients(step)
         step.update()
 
-    def _candidates(self, drawn: Rows) -> Rows:
+    def _candidates(self, drawn: Rows) -> tuple[Rows, np.ndarray]:
+        """This rank's rows, and the slots of all ranks'."""
         if not drawn.global_count:
-            return drawn
+            return drawn, np.empty(0, np.int64)
         slots = drawn.gathered(drawn.index).cpu().numpy()
         is_old = ~np.isin(slots, self.buffer.fresh)
-        return drawn.where(torch.from_numpy(is_old & (is_old.cumsum() <= self.candidates)))
+        is_candidate = is_old & (is_old.cumsum() <= self.candidates)
+        return drawn.where(torch.from_numpy(is_candidate)), slots[is_candidate]
 
-    def _rise(self, step: Step, old: Rows) -> torch.Tensor:
+    def _rise(self, step: Step, old: Rows, slots: np.ndarray) -> torch.Tensor:
         """In the loss of each of the global batch's candidates."""
         with step.context.trial():
             before = _losses(old)
@@ -74,9 +76,8 @@ class MIR(Strategy):
             step.update()
             after = _losses(old)
         if self.against_best_loss:
-            slots = old.gathered(old.index)
-            before = before.fmin(self.buffer.stored["best_loss"][slots])
-            self.buffer.store("best_loss", slots.cpu().numpy(), before)
+            before = before.fmin(self.buffer.stored["best_loss"][old.gathered(old.index)])
+            self.buffer.store("best_loss", slots, before)
         return after - before
 
     def _loss_with(self, old: Rows, step: Step) -> torch.Tensor:

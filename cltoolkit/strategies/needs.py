@@ -46,6 +46,6 @@ def say_loss_is_kept(strategy: Strategy) -> None:
     )
 
 
-def new_classes(context: Context) -> torch.Tensor:
-    """The labels that this experience is the first to bring."""
-    return context.classes[~torch.isin(context.classes, context.old_classes)]
+def is_among(labels: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
+    """As `torch.isin`, which waits for the GPU where there are more than a few classes."""
+    return (labels[..., None] == classes).any(-1)

@@ -12,7 +12,6 @@ from cltoolkit.models.vits import Vit, vit_in
 from cltoolkit.strategies.base import Strategy
 from cltoolkit.strategies.needs import (
     classifier_of,
-    new_classes,
     refuse_tasks,
     warn_if_not_pretrained,
 )
@@ -37,8 +36,7 @@ class OnFrozenVit(Strategy):
         refuse_tasks(self, context)
 
     def loss(self, step: Step) -> torch.Tensor:
-        present = torch.tensor(step.context.experience.classes, device=step.y.device)
-        return step.cross_entropy(only(step.logits, present))
+        return step.cross_entropy(only(step.logits, step.context.experience_classes))
 
     def predict(self, rows: Rows) -> torch.Tensor:
         seen = rows.context.classes
@@ -76,8 +74,8 @@ def zero_new_outputs(context: Context) -> None:
     """A linear head's weights for the new classes. A cosine has no gradient at zero."""
     head: Any = context.model.head
     if not isinstance(head, CosineHead):
-        head.weight.detach()[new_classes(context)] = 0
-        head.bias.detach()[new_classes(context)] = 0
+        head.weight.detach()[context.new_classes] = 0
+        head.bias.detach()[context.new_classes] = 0
 
 
 def checked_layers(name: str, layers: Sequence[int]) -> list[int]:

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
+from cltoolkit import distributed
 from cltoolkit.base.errors import InputError
 from cltoolkit.benchmarks.stream import Experience, Stream
 from cltoolkit.data import trees
@@ -39,6 +41,14 @@ class Context(Protocol):
     @property
     def old_classes(self) -> torch.Tensor:
         """Those seen before this experience."""
+
+    @property
+    def new_classes(self) -> torch.Tensor:
+        """Those that this experience is the first to bring."""
+
+    @property
+    def experience_classes(self) -> torch.Tensor:
+        """Those in this experience's training data, new or not."""
 
     @property
     def epoch(self) -> int:
@@ -139,7 +149,7 @@ class Share(NamedTuple):
 
     global_count: int
     parts: int  # ranks times micro-batches: their gradients are averaged
-    places: range | torch.Tensor | None  # of this rank's among all; None in a micro-batch
+    places: range | np.ndarray | None  # of this rank's among all; None in a micro-batch
     weight: torch.Tensor | None = None  # the objective's, over all ranks, where it is known
 
 
@@ -272,21 +282,27 @@ class Rows:
                 f"gathered takes one value for each of this rank's {len(self.index)} rows, and "
                 f"got the shape {tuple(values.shape)}. Gather each view by itself."
             )
-        return global_batch.gathered(values, self._places(), self.global_count)
+        return global_batch.gathered(values, self._places_on_device(), self.global_count)
 
     def where(self, mask: torch.Tensor) -> "Rows":
-        """The rows for which `mask` is true. It covers this rank's rows, or those of all ranks."""
+        """The rows for which `mask` is true. It covers this rank's rows, or those of all ranks.
+
+        A mask on the GPU is waited for, since it decides how many rows there are.
+        """
         own_count = len(self.index)
         if mask.dtype != torch.bool or mask.shape not in ((own_count,), (self.global_count,)):
             raise InputError(
                 f"where takes a boolean for each row, and got {mask.dtype} of shape "
                 f"{tuple(mask.shape)}. Write a comparison, such as rows.where(rows.y < 5)."
             )
-        mask = mask.to(self.index.device)
-        own = mask if len(mask) == own_count else mask[self._places()]
-        chosen = self.gathered(own)
-        places = (chosen.cumsum(0) - 1)[self._places()][own]
-        share = Share(int(chosen.sum()), self._share.parts, places)
+        places = np.asarray(self._places(), np.int64)
+        on_host = mask.cpu().numpy()
+        kept = np.flatnonzero(on_host if len(on_host) == own_count else on_host[places])
+        chosen = torch.zeros(self.global_count, dtype=torch.int64)
+        chosen[places[kept]] = 1
+        counted = distributed.total(chosen).numpy().cumsum()
+        share = Share(int(chosen.sum()), self._share.parts, counted[places[kept]] - 1)
+        own = trees.uploaded(kept, self.index.device)
         views = [view._columns.take(own) for view in self._later_views]
         if not self._is_joint:
             forward = Forward(self._forward.context, self._columns.take(own))
@@ -300,14 +316,18 @@ class Rows:
         is_per_row = isinstance(value, torch.Tensor) and value.ndim > 0
         self.context.log(name, self.mean(value.detach().float()) if is_per_row else value)
 
-    def _places(self) -> torch.Tensor:
+    def _places(self) -> range | np.ndarray:
         places = self._share.places
         if places is None:
             raise InputError(
                 "gathered and where need the whole batch at once, and train.accumulate cuts it "
                 "into parts. Set train.accumulate to 1."
             )
+        return places
+
+    def _places_on_device(self) -> torch.Tensor:
+        places = self._places()
         if isinstance(places, range):
             counted = torch.arange(len(places), device=self.index.device)
             return places.start + places.step * counted
-        return places
+        return trees.uploaded(places, self.index.device)

@@ -8,7 +8,7 @@ from cltoolkit.base.errors import InputError
 from cltoolkit.models.heads import CosineHead
 from cltoolkit.strategies.distilling import checked_temperature, weighed_by_classes
 from cltoolkit.strategies.exemplars import BUFFER_SIZE, ExemplarReplay
-from cltoolkit.strategies.needs import classifier_of, new_classes
+from cltoolkit.strategies.needs import classifier_of
 from cltoolkit.strategies.rows import Context
 from cltoolkit.strategies.step import Step
 
@@ -47,7 +47,7 @@ class WA(ExemplarReplay):
         if self.teacher is not None:
             weight = context.model.get_parameter("head.weight").detach()
             norms = weight.norm(dim=1)
-            new = new_classes(context)
+            new = context.new_classes
             weight[new] *= norms[context.old_classes].mean() / norms[new].mean()
         self.choose_exemplars(context)
         self.teacher = context.frozen_model()

@@ -20,10 +20,10 @@ from cltoolkit.data import trees
 from cltoolkit.data.adapters import as_images, match_classes
 from cltoolkit.data.images import Images, join
 from cltoolkit.models.heads import overlaid
-from cltoolkit.models.network import FrozenModel, Network
+from cltoolkit.models.network import DTYPES, FrozenModel, Network
 from cltoolkit.objectives.base import Objective, row_weights
 from cltoolkit.objectives.metrics import Metric
-from cltoolkit.parallel import sharded
+from cltoolkit.parallel import graph, sharded
 from cltoolkit.strategies.base import hook
 from cltoolkit.strategies.phase import Phase
 from cltoolkit.strategies.rows import Attached, Columns, Forward, Rows, Share, Tensors
@@ -62,6 +62,7 @@ class TrainingContext:
         self.invariant = updates.invariant
         self.tasks = self.old_tasks = self._listed(set())
         self._classes = self._old_classes = self._listed(set())
+        self._new_classes = self._experience_classes = self._classes
         self._setup = setup
         self._benchmark = benchmark
         self._learner = learner
@@ -74,19 +75,25 @@ class TrainingContext:
         self._phase_network: Network | None = None  # where a phase has a model of its own
         self._feed: Feed | None = None
         self._seen_classes: set[int] = set()
+        self._seen_before: set[int] = set()  # this experience
         self._seen_tasks: set[int] = set()
         self._outputs_needed = 0
         self._is_preparing = False  # for an evaluation
 
     def _network_of(self, model: nn.Module) -> Network:
-        sees_all_rows = self.invariant is not None
-        return Network(model, self.device, self._setup.train.precision, sees_all_rows)
+        train = self._setup.train
+        sees_all_rows = train.world_invariant or (train.sync_batchnorm and distributed.has_peers())
+        return Network(model, self.device, train.precision, sees_all_rows)
 
     # The trainer calls these.
 
     def enter(self, experience: Experience) -> None:
         self.experience = experience
         self._old_classes = self._classes
+        self._seen_before = set(self._seen_classes)
+        self._new_classes = self._listed(set())
+        present = experience.classes if self._setup.has_classes else ()
+        self._experience_classes = self._listed(set(present))
         self.old_tasks = self.tasks
         self._note_labels(experience.train)
 
@@ -124,6 +131,7 @@ class TrainingContext:
             self._seen_classes.update(classes)
             self._seen_tasks.update(tasks)
             self._classes = self._listed(self._seen_classes)
+            self._new_classes = self._listed(self._seen_classes - self._seen_before)
             self.tasks = self._listed(self._seen_tasks)
             self._outputs_needed = max(self._seen_classes, default=-1) + 1
 
@@ -232,14 +240,23 @@ class TrainingContext:
         if self._phase_network is not None and not self._passes.is_over_images:
             network = self._phase_network
             compiled = None
-        with self._pass_over(columns.x):
-            if not self._has_own_outputs:
-                return network.output(columns.x, columns.task, compiled)
-            model: Any = compiled or network.model
-            return network.run(partial(self.objective.outputs, model), columns)
+        if not self._has_own_outputs:
+            return self._pass_over(
+                columns.x, partial(network.output, columns.x, columns.task, compiled)
+            )
+        outputs = partial(self.objective.outputs, cast(Any, compiled or network.model))
+        return self._pass_over(columns.x, partial(network.run, outputs, columns))
 
-    def _pass_over(self, x: Any) -> AbstractContextManager[None]:
-        return nullcontext() if self.invariant is None else self.invariant.forward(x)
+    def _pass_over(self, x: Any, forward: Callable[[], Any]) -> Any:
+        is_filler = trees.row_count(x) == 0
+        with (
+            self._learner.special_layers.adjusted(is_filler),
+            nullcontext() if self.invariant is None else self.invariant.forward(x),
+        ):
+            output = forward()
+        if is_filler:
+            graph.note_filler(output)
+        return output
 
     def note_rows(self, columns: Columns) -> None:
         if self.invariant is not None and columns.key is not None:
@@ -286,6 +303,14 @@ class TrainingContext:
     def old_classes(self) -> torch.Tensor:
         return self._if_classifying(self._old_classes)
 
+    @property
+    def new_classes(self) -> torch.Tensor:
+        return self._if_classifying(self._new_classes)
+
+    @property
+    def experience_classes(self) -> torch.Tensor:
+        return self._if_classifying(self._experience_classes)
+
     def _if_classifying(self, classes: torch.Tensor) -> torch.Tensor:
         if not self._setup.has_classes:
             raise InputError(
@@ -315,17 +340,17 @@ class TrainingContext:
         return self.logits_in(self.output(_inputs_alone(x, task, self._has_own_outputs)))
 
     def features(self, x: torch.Tensor, task: torch.Tensor | None = None) -> torch.Tensor:
-        with self._pass_over(x):
-            return self._network.features(x, task)
+        return self._pass_over(x, partial(self._network.features, x, task))
 
     def masked(self, logits: torch.Tensor) -> torch.Tensor:
         masks = self._setup.train.mask_unseen and len(self._classes)
         return only(logits, self._classes) if masks else logits
 
     def frozen_model(self) -> FrozenModel:
+        copied = partial(sharded.copied, compute_dtype=DTYPES[self._setup.train.precision])
         if not self._has_own_outputs:
-            return self._network.frozen(sharded.copied)
-        return self._network.frozen(sharded.copied, partial(_own_output, self.objective))
+            return self._network.frozen(copied)
+        return self._network.frozen(copied, partial(_own_output, self.objective))
 
     def gradient(self, loss: torch.Tensor) -> Tensors:
         return self._updates.gradient(loss)
@@ -348,7 +373,7 @@ class TrainingContext:
 
     def new_labels(self) -> torch.Tensor:
         labels = self._current_feed("new_labels").new_labels(self._position)
-        return torch.from_numpy(labels).to(self.device, non_blocking=True)
+        return trees.uploaded(labels, self.device)
 
     def end_phase(self) -> None:
         self._current_feed("end_phase")

@@ -138,11 +138,12 @@ class Feed:
 
     def _keys(self, batch: Batch, layout: Layout) -> torch.Tensor:
         """Each row's place in the global batch, and its view."""
-        first = torch.arange(sum(layout.local_counts)) * layout.parts + distributed.rank()
+        counted = torch.arange(sum(layout.local_counts), device=batch.index.device)
+        first = counted * layout.parts + distributed.rank()
         later = [
             first[layout.span(group, group + 1)] + (view << 40) for group, view in self.views.later
         ]
-        return torch.cat([first, *later]).to(batch.index.device)
+        return torch.cat([first, *later])
 
     def offer(self, position: Position) -> None:
         """Offer the step's new samples to the buffers that are updated at every step."""

@@ -91,7 +91,10 @@ class Hooks:
 
     def train_step(self, step: Step) -> None:
         invariant = self._context.invariant
-        with nullcontext() if invariant is None else invariant.step():
+        with (
+            self._learner.special_layers.adjusted(),
+            nullcontext() if invariant is None else invariant.step(),
+        ):
             self._train_step(step)
 
     def after_step(self, step: Step) -> None:

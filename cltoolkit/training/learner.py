@@ -14,9 +14,11 @@ from cltoolkit.base.console import say_once
 from cltoolkit.base.errors import InputError, suggestion
 from cltoolkit.base.options import TrainOptions
 from cltoolkit.models.heads import Head
+from cltoolkit.models.network import DTYPES
 from cltoolkit.parallel import replicated, sharded
 from cltoolkit.strategies.rows import Tensors
 from cltoolkit.training import optimizers
+from cltoolkit.training.special_layers import SpecialLayers
 from cltoolkit.training.trained import (
     Layers,
     Trained,
@@ -44,12 +46,7 @@ class Learner:
         self.revision = 0  # counts the changes to what trains
         self._own_groups: dict[str, dict[str, Any]] = {}  # of attached modules, until they join
         self._held_back: tuple[list[str], list[str]] = [], []  # parameters and modules
-        self._shards = [
-            (layer, name, parameter)
-            for layer in model.modules()
-            for name, parameter in layer.named_parameters(recurse=False)
-            if sharded.is_shard(parameter)
-        ]
+        self._shards = sharded.shards_in(model)
         self.is_sharded = bool(self._shards)
         start_training_mode(model)
         self.place()
@@ -62,8 +59,6 @@ class Learner:
 
     def place(self) -> None:
         """Put any new layers where the others are."""
-        if self.options.sync_batchnorm and distributed.has_peers():
-            replicated.with_sync_batchnorm(self.trained, self.device)
         if self.is_sharded:
             sharded.move_whole_parts(self.trained, self.device)
             return
@@ -79,6 +74,7 @@ class Learner:
                 )
         self._known = self.trained.by_name()
         self._layers = Layers(self.trained)
+        self.special_layers = SpecialLayers(self.trained, self.options.sync_batchnorm)
         self._trainable = _trainable(self._known)
         self.revision += 1
 
@@ -237,14 +233,12 @@ def shard(
     """Once for a model, before any `Learner`. Its optimizer follows it to the new parameters."""
     if options.parallel != "fsdp" or not distributed.has_peers() or sharded.is_sharded(model):
         return
-    if options.sync_batchnorm:
-        replicated.with_sync_batchnorm(model, device)
     distributed.copy_from_first(model.parameters())
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     groups = [[names[id(p)] for p in group.pop("params")] for group in optimizer.param_groups]
     state = {names[id(parameter)]: own for parameter, own in optimizer.state.items()}
     optimizer.state.clear()  # nothing may hold the whole weights while they go to the device
-    sharded.shard(model, device)
+    sharded.shard(model, device, DTYPES[options.precision])
     named = dict(model.named_parameters())
     for group, own_names in zip(optimizer.param_groups, groups, strict=True):
         group["params"] = [named[name] for name in own_names]

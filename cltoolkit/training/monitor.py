@@ -31,6 +31,7 @@ class Monitor:
         self._position = position
         self._stream = stream
         self._meter = Meter(device)
+        self.forward_timer = self._meter.forward_timer
         self._seconds = 0.0  # over all attempts
         self._since: float | None = None
         self._logged_at = 0.0
@@ -76,11 +77,11 @@ class Monitor:
         """The step's, over all ranks."""
         self._meter.add_tokens(count)
 
-    def end_step(self, loss: torch.Tensor | None, rate: Any, forward_seconds: float) -> None:
+    def end_step(self, loss: torch.Tensor | None, rate: Any) -> None:
         """`rate` is the learning rate that the step used."""
         assert self._step is not None
         images, waited = self._step
-        self._meter.add(images, loss, waited, forward_seconds)
+        self._meter.add(images, loss, waited)
         self._rate = rate
         self._step = None
 

@@ -70,7 +70,7 @@ class Course:
 
     def after_step(self) -> None:
         run = self._run
-        run.monitor.end_step(run.updates.loss, run.updates.rate, run.updates.forward_seconds)
+        run.monitor.end_step(run.updates.loss, run.updates.rate)
         run.schedules.after_step()
         if self._is_first_step:
             self._is_first_step = False

@@ -4,17 +4,16 @@ It walks the stream without training, and lets the strategy adapt the model for 
 again. The buffers take their samples back on the way. Only then is the state loaded.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import chain
 from typing import Any
 
 import torch
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.checkpointing import by_rank, modules
+from cltoolkit.checkpointing import by_rank, devices, modules
 from cltoolkit.checkpointing.migration import migrated
-from cltoolkit.checkpointing.values import Unpacker
-from cltoolkit.data import trees
+from cltoolkit.checkpointing.values import Packed, Unpacker
 from cltoolkit.data.seeding import seeded
 from cltoolkit.parallel import sharded
 from cltoolkit.training.position import Position, Stop
@@ -60,8 +59,8 @@ def _take_own_rank(state: dict[str, Any], device: torch.device) -> dict[str, tor
     for place, value in attributes.items():
         owner, _, name = place.partition(".")
         state["owners"]["attributes"][int(owner)][name] = value
-    if state["device"] != device.type:  # a CPU's checkpoint cannot say what belongs on a GPU
-        state["owners"] = trees.moved(state["owners"], device)
+    if state["device"] == "cpu" != device.type:  # which cannot say what belongs on a GPU
+        devices.mark_where(state["owners"], lambda _: True)
     return buffers
 
 
@@ -99,20 +98,28 @@ def _load(run: Run, state: dict[str, Any], own_buffers: dict[str, torch.Tensor])
     learner = run.learner
     trained = learner.trained
     run.tracker.require_made_again(state["not_restorable"])
-    modules.conform(trained, state["structure"], learner.device, "")
+    place = devices.Placer(learner.device)
+    modules.conform(trained, state["structure"], place, "")
     for name, part in trained.named_children():
-        sharded.load_weights(part, state[name])
+        modules.load_weights(part, state[name], place)
     for name, value in own_buffers.items():
         owner, _, key = name.rpartition(".")
         setattr(trained.get_submodule(owner), key, value.to(learner.device))
     modules.set_flags(trained, state["flags"])
-    optimizer = Unpacker().unpack(state["learner"]["optimizer"], None, "the optimizer")
+    optimizer = _optimizer_state(state["learner"]["optimizer"], trained.by_name(), place)
     learner.load_state_dict(state["learner"] | {"optimizer": optimizer})
     run.updates.scaler.load_state_dict(state["scaler"])
-    run.schedules.load_state_dict(state["schedule"])
+    run.schedules.load_state_dict(place.tree(state["schedule"]))
     run.owners.load_state_dict(state["owners"])
-    run.owners.shard_like(trained.by_name())
     run.context.note_seen(*state["seen"])
     run.position.load_state_dict(state["position"])
     run.evaluator.load_state_dict(state["evaluations"])
     run.monitor.load_state_dict(state["monitor"])
+
+
+def _optimizer_state(packed: Packed, names: Container[str], place: devices.Placer) -> Any:
+    """Each weight's own state stays on the host, until the optimizer copies it."""
+    saved = Unpacker().unpack(packed, None, "the optimizer")
+    by_weight = saved.pop("state")
+    state = {key: own if key in names else place.tree(own) for key, own in by_weight.items()}
+    return place.tree(saved) | {"state": state}

@@ -16,7 +16,6 @@ from cltoolkit.loading.engine import Engine
 from cltoolkit.loading.pipelines import Pipelines
 from cltoolkit.parallel.invariant import Invariant
 from cltoolkit.recording.journal import Journal
-from cltoolkit.strategies.base import overrides
 from cltoolkit.training import optimizers
 from cltoolkit.training.buffers import Buffers
 from cltoolkit.training.context import TrainingContext
@@ -32,9 +31,6 @@ from cltoolkit.training.setup import Setup
 from cltoolkit.training.strays import Strays, own_optimizers
 from cltoolkit.training.targets import check_data
 from cltoolkit.training.updates import Updates
-
-# A strategy with one of these may well leave some layer out of some step.
-_SKIPPING_HOOKS = ("adapt_model", "training_phase", "train_step")
 
 
 class Run:
@@ -57,12 +53,10 @@ class Run:
         self.monitor = Monitor(journal, self.position, benchmark.stream, device)
 
         self.learner = Learner(setup.model, setup.optimizer, setup.train, device)
-        may_skip = any(overrides(setup.strategy, name) for name in _SKIPPING_HOOKS)
         self.invariant = None
         if setup.train.world_invariant:
             self.invariant = Invariant(self.learner.trained, device, setup.train.accumulate)
-        find_unused = setup.train.find_unused_parameters or may_skip
-        self.updates = Updates(self.learner, find_unused, self.invariant)
+        self.updates = Updates(self.learner, self.invariant, self.monitor.forward_timer)
         self.schedules = Schedules(setup.optimizer)
         self.strays = Strays(self.everyone, self.learner)
 

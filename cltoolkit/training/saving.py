@@ -55,7 +55,7 @@ class Saver:
             weights = run.learner.model.state_dict().values()
             extras = [value for value in weights if not isinstance(value, torch.Tensor)]
             if extras:
-                single.from_bytes(single.to_bytes(extras), run.learner.device)
+                single.from_bytes(single.to_bytes(extras))
 
 
 def capture(run: Run) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def capture(run: Run) -> dict[str, Any]:
         structure,
         flat_attributes(owners["attributes"]),
     ]
-    differences = by_rank.differences(sections, learner.device)
+    differences = by_rank.differences(sections)
     for path, mean in replicated.averaged_statistics(trained).items():
         part, _, name = path.partition(".")
         if differences and path in differences[0][0]:  # for another number of ranks

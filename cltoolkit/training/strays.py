@@ -61,9 +61,23 @@ class Strays:
                     "Attach it with context.attach, or use bf16."
                 )
             if weight not in stepped and torch.equal(weight, first):
-                attribute = name.partition(".")[2]
                 raise InputError(
-                    f"{name} gets gradients, but nothing trains it. In adapt_model, write "
-                    f'context.attach("{attribute.partition("[")[0]}", self.{attribute}). If it is '
+                    f"{name} gets gradients, but nothing trains it. {_attaching(name)} If it is "
                     "to stay as it is, call .requires_grad_(False) on it."
                 )
+
+    def on_the_host(self) -> str | None:
+        """Advice for one that is not on the run's GPU, if there is such a one."""
+        for name, weight in self._found():
+            if weight.device != self._learner.device:
+                return (
+                    f"{name} is on {weight.device}, and the step is on {self._learner.device}. "
+                    f"{_attaching(name)} That moves it, and trains it."
+                )
+        return None
+
+
+def _attaching(name: str) -> str:
+    attribute = name.partition(".")[2]
+    key = attribute.partition("[")[0]
+    return f'In adapt_model, write context.attach("{key}", self.{attribute}).'

@@ -12,7 +12,7 @@ from torch import nn
 from cltoolkit import distributed
 from cltoolkit.base import files
 from cltoolkit.base.console import say
-from cltoolkit.base.errors import InputError, whole_number
+from cltoolkit.base.errors import InputError, Interrupted, whole_number
 from cltoolkit.base.options import (
     CheckpointOptions,
     EvalOptions,
@@ -36,6 +36,7 @@ from cltoolkit.recording.wandb_logging import require_wandb
 from cltoolkit.strategies.base import Callback, Strategy, members, overrides
 from cltoolkit.strategies.baselines import Joint
 from cltoolkit.training import identity, resuming, saving
+from cltoolkit.training.explained import gpu_errors_explained
 from cltoolkit.training.learner import shard
 from cltoolkit.training.loop import Loop
 from cltoolkit.training.position import Stop
@@ -44,6 +45,7 @@ from cltoolkit.training.results import Results
 from cltoolkit.training.run import Run, engine_for
 from cltoolkit.training.setup import Setup
 from cltoolkit.training.targets import with_targets
+from cltoolkit.training.torch_settings import torch_settings
 
 Table = Mapping[str, Any] | None
 
@@ -158,9 +160,19 @@ class Trainer:
                 f"fit takes a benchmark, not a {type(benchmark).__name__}. Make one from datasets "
                 "with cltoolkit.benchmarks.class_incremental or from_stream."
             )
+        if self._output is None:
+            return self._fit(benchmark, extend)
+        with preemption.listening():
+            results = self._fit(benchmark, extend)
+            # One that came after the last step is still meant for the program, whose next run
+            # would not be told again.
+            if number := preemption.agreed():
+                assert self._last is not None
+                raise Interrupted(number, self._last.position.step)
+        return results
+
+    def _fit(self, benchmark: Benchmark, extend: bool) -> Results:
         with ExitStack() as stack:
-            if self._output is not None:
-                stack.enter_context(preemption.listening())
             device = distributed.start(self._setup.train.device)
             benchmark = with_targets(with_models_transform(benchmark, self.model), self._setup)
             stack.enter_context(distributed.in_step())
@@ -173,6 +185,8 @@ class Trainer:
             stack.enter_context(self._using(run))
             stack.callback(self._note_rates)
             stops = self._resume(run, state, saved)
+            is_resumed = state is not None
+            del state  # or the checkpoint would take memory until the run ends
             if saved is not None or self._in_memory is not None:
                 further = self._further(run, stops, extend)
                 if further is None:
@@ -180,7 +194,7 @@ class Trainer:
                     return self._loaded_results(run, saved)
                 stops = further
                 journal.reopen()
-            return self._train(run, stops, is_resumed=state is not None)
+            return self._train(run, stops, is_resumed)
 
     def evaluate(self, dataset: Any) -> dict[str, float]:
         """Score the trained model on further data, as the run scored its test sets.
@@ -249,7 +263,7 @@ class Trainer:
         elif not extend:
             self._in_memory = None
         if self._in_memory is not None:
-            return single.from_bytes(self._in_memory, device)
+            return single.from_bytes(self._in_memory)
 
         def spares() -> list[torch.Tensor]:
             return [v for v in self.model.state_dict().values() if isinstance(v, torch.Tensor)]
@@ -367,7 +381,8 @@ class Trainer:
         threads = run.engine.tuning.torch_threads
         with (
             closing(run.engine),
-            torch_settings(threads, self._setup.train.deterministic),
+            torch_settings(threads, self._setup.train),
+            gpu_errors_explained(run.strays),
             traps.guarded() if run.learner.is_sharded else nullcontext(),
         ):
             yield
@@ -390,23 +405,3 @@ def _preceded(first: list[Stop], rest: Iterator[Stop]) -> Iterator[Stop]:
     """It keeps no hold on `first`'s experience, which a lazy stream wants to free."""
     yield first.pop()
     yield from rest
-
-
-@contextmanager
-def torch_settings(threads: int, deterministic: bool) -> Iterator[None]:
-    cudnn = torch.backends.cudnn
-    threads_before = torch.get_num_threads()
-    benchmark_before = cudnn.benchmark
-    was_deterministic = torch.are_deterministic_algorithms_enabled()
-    torch.set_num_threads(threads)
-    cudnn.benchmark = not (deterministic or was_deterministic or cudnn.deterministic)
-    if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads_before)
-        cudnn.benchmark = benchmark_before
-        if deterministic:
-            torch.use_deterministic_algorithms(was_deterministic)

@@ -2,30 +2,31 @@
 
 import copy
 import itertools
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from cltoolkit import distributed
 from cltoolkit.base.errors import InputError
-from cltoolkit.parallel import recompute, replicated, sharded, traps
+from cltoolkit.parallel import averaging, graph, recompute, replicated, sharded, traps
+from cltoolkit.parallel.averaging import Loss
 from cltoolkit.parallel.invariant import Invariant
+from cltoolkit.recording.throughput import ForwardTimer
 from cltoolkit.strategies.rows import Tensors
 from cltoolkit.training import optimizers
 from cltoolkit.training.learner import Learner
-
-Loss = Callable[[], torch.Tensor]
 
 
 class Updates:
     """What a `Step` asks of the optimizer."""
 
-    def __init__(self, learner: Learner, find_unused: bool, invariant: Invariant | None) -> None:
+    def __init__(
+        self, learner: Learner, invariant: Invariant | None, forward_timer: ForwardTimer
+    ) -> None:
         options = learner.options
         self.invariant = invariant
         self.micro_batches = options.accumulate
@@ -35,15 +36,14 @@ class Updates:
         self.compiled: Callable[..., Any] | None = None  # the model, while a loss is computed
         self.loss: torch.Tensor | None = None  # this rank's, of the step's last update
         self.rate: Any = None  # the first group's learning rate, at that update
-        self.forward_seconds = 0.0  # of this step
         self._learner = learner
-        self._find_unused = find_unused
+        self._forward_timer = forward_timer
         self._needs_closure = optimizers.needs_closure(learner.optimizer)
         self._moments = itertools.count(1)
         self._moment_of_loss = 0
         self._revision = -1  # of the learner, when the wrappers were made
         self._parameters: list[nn.Parameter] = []
-        self._ddp: DistributedDataParallel | None = None
+        self._averaging: averaging.Averaging = averaging.Alone()
         self._compiled_model: Callable[..., Any] | None = None
         self._recomputed: list[nn.Module] = []
         self._backward_passes = 0  # of this step
@@ -57,7 +57,7 @@ class Updates:
         self._since_update = []
         self.loss = None
         self.rate = self._learner.optimizer.param_groups[0]["lr"]
-        self.forward_seconds = 0.0
+        graph.begin_step()
         self._backward_passes = 0
         self.moment = self._moment_of_loss = next(self._moments)
 
@@ -79,9 +79,8 @@ class Updates:
             )
         if learner.options.activation_checkpointing:
             self._recomputed = recompute.recomputed_blocks(learner.model)
-        if distributed.has_peers() and not learner.is_sharded:
-            self._ddp = None  # its hooks go first
-            self._ddp = replicated.wrapped(learner.trained, self._find_unused)
+        self._averaging = averaging.Alone()  # an earlier DDP's hooks go first
+        self._averaging = averaging.of(learner.trained, sharded.guards_of(learner.model))
         if learner.options.compile:
             torch.compiler.reset()  # or after eight growths of a head, it would stop compiling
             self._compiled_model = torch.compile(learner.model)
@@ -89,6 +88,7 @@ class Updates:
     def _clear_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
+        self._averaging.restart()
         self._has_old_gradients = False
 
     def backward(self, losses: Sequence[Loss], afresh: bool) -> torch.Tensor:
@@ -110,38 +110,33 @@ class Updates:
         return loss
 
     def _backward(self, losses: Sequence[Loss]) -> torch.Tensor:
-        total = None
+        values = []
+
+        def scaled(function: Loss) -> torch.Tensor:
+            loss = _plain(self._computed(function))
+            loss = loss if len(losses) == 1 else loss / len(losses)
+            values.append(loss.detach())
+            return self.scaler.scale(loss)
+
         self._backward_passes += 1
-        for number, function in enumerate(losses, 1):
-            is_last = number == len(losses)
-            with nullcontext() if is_last or self._ddp is None else self._ddp.no_sync():
-                loss = _plain(self._computed(function))
-                loss = loss if len(losses) == 1 else loss / len(losses)
-                self.scaler.scale(loss).backward()
-            total = loss.detach() if total is None else total + loss.detach()
-        if self._learner.is_sharded:
-            replicated.average_gradients(self._parameters)
+        self._averaging.backward([partial(scaled, function) for function in losses])
+        return sum(values[1:], values[0])
+
+    def _computed(self, function: Loss) -> torch.Tensor:
+        self._in_loss = True
+        self.compiled = self._compiled_model
+        try:
+            with self._forward_timer.timing(), self._numbered(), self._recomputing():
+                loss = function()
+        finally:
+            self._in_loss = False
+            self.compiled = None
         if self._learner.has_changed:
             raise InputError(
                 "Layers were added, frozen or thawed while the loss was computed. Do that in "
                 "adapt_model, or in a hook between two steps."
             )
-        if self._ddp is not None and not self._find_unused:
-            self._require_all_used()
-        assert total is not None
-        return total
-
-    def _computed(self, function: Loss) -> torch.Tensor:
-        started = time.perf_counter()
-        self._in_loss = True
-        self.compiled = self._compiled_model
-        try:
-            with self._numbered(), self._recomputing():
-                return function() if self._ddp is None else self._ddp(function)
-        finally:
-            self._in_loss = False
-            self.compiled = None
-            self.forward_seconds += time.perf_counter() - started
+        return loss
 
     def _numbered(self) -> AbstractContextManager[None]:
         invariant = self.invariant
@@ -154,27 +149,23 @@ class Updates:
             return recompute.recomputing(self._recomputed, nullcontext)
         return recompute.recomputing(self._recomputed, self.invariant.repeater)
 
-    def _require_all_used(self) -> None:
-        if any(parameter.grad is None for parameter in self._parameters):
-            name = next(n for n, p in self._learner.parameters.items() if p.grad is None)
-            raise InputError(
-                f"The loss does not use {name}. Freeze such parameters, or set "
-                "train.find_unused_parameters to true."
-            )
-
     def _scale_gradients_again(self) -> None:
         """So that the next backward pass adds to them in its own units."""
-        scale = self.scaler.get_scale()
+        scale = self._scale()
         for parameter in optimizers.members(self._learner.optimizer):
             if parameter.grad is not None:
                 parameter.grad.mul_(scale)
         self.scaler.update(scale)
 
+    def _scale(self) -> torch.Tensor:
+        """fp16's factor. The scaler's own `get_scale` would wait for the GPU."""
+        return self.scaler.scale(torch.ones((), device=self._learner.device))
+
     def update(self) -> None:
         if not self._since_update:  # the strategy has called torch's backward, or set `.grad`
             if self.scaler.is_enabled() or self._needs_closure:
                 raise InputError("With fp16 or LBFGS, call step.backward before step.update.")
-            replicated.average_gradients(self._parameters)
+            self._averaging.average_users_gradients()
         self._clip()
         self.rate = self._learner.optimizer.param_groups[0]["lr"]
         self.is_updating = True
@@ -224,7 +215,7 @@ class Updates:
         )
         gradients = distributed.means(list(own))
         if self.scaler.is_enabled():
-            scale = self.scaler.scale(loss.new_ones(()))
+            scale = self._scale()
             gradients = [(gradient / scale).nan_to_num(0, 0, 0) for gradient in gradients]
         return dict(zip(named, gradients, strict=True))
 
@@ -239,14 +230,16 @@ class Updates:
     def _sharded_gradient(self, loss: torch.Tensor) -> list[torch.Tensor]:
         """FSDP delivers gradients only to `.grad`, so what is there is set aside meanwhile."""
         parameters = list(self._learner.parameters.values())
+        guards: Any = sharded.guards_of(self._learner.model)
         aside = [parameter.grad for parameter in parameters]
         for parameter in parameters:
             parameter.grad = None
-        _plain(loss).backward(retain_graph=True)
+        averaging.sharded_backward(_plain(loss), guards, retain_graph=True)
         replicated.average_gradients(parameters)
         found = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         for parameter, gradient in zip(parameters, aside, strict=True):
             parameter.grad = gradient
+        guards.used.reset()
         return found
 
     @contextmanager
@@ -262,9 +255,11 @@ class Updates:
         settings = [optimizers.settings_of(group) for group in optimizer.param_groups]
         own = self.scaler, self.loss, self._since_update, self._has_old_gradients
         moments = self.moment, self._moment_of_loss
-        self.scaler = torch.amp.GradScaler(
-            self._learner.device.type, self.scaler.get_scale(), enabled=self.scaler.is_enabled()
-        )
+        if self.scaler.is_enabled():
+            scale = self._scale()
+            self.scaler = torch.amp.GradScaler(self._learner.device.type)
+            self._scale()  # it makes its tensors at its first use
+            self.scaler.update(scale)
         self._since_update = []
         self._clear_gradients()
         self.moment = next(self._moments)
@@ -275,6 +270,7 @@ class Updates:
                 tensor.data.copy_(value)
             for parameter in self._parameters:
                 parameter.grad = gradients.get(parameter)
+            self._averaging.restart()
             optimizer.state.clear()
             optimizer.state.update(state)
             for group, saved in zip(optimizer.param_groups, settings, strict=True):

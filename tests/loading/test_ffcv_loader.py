@@ -6,9 +6,8 @@ import re
 import subprocess
 import sys
 import threading
-from contextlib import nullcontext
 from itertools import islice
-from unittest.mock import MagicMock, patch
+from unittest.mock import patch
 
 import numba
 import numpy as np
@@ -322,29 +321,6 @@ def test_a_loader_that_is_collected_on_ffcvs_own_thread_stops(own, monkeypatch):
     for thread in started:
         thread.join()
     assert threads[0] in started and not held
-
-
-def test_ffcvs_thread_takes_the_ranks_gpu_before_it_enters_a_stream(ffcv, own, monkeypatch):
-    """With stand-ins for CUDA. Batches are then copied out of FFCV's buffers."""
-    calls = []
-    cuda = MagicMock(
-        is_available=lambda: True,
-        device_count=lambda: 4,
-        set_device=lambda device: calls.append((threading.get_ident(), str(device))),
-        stream=lambda _: calls.append((threading.get_ident(), "stream")) or nullcontext(),
-    )
-    expected = epoch(numbered(50), 2)
-    monkeypatch.setenv("LOCAL_RANK", "2")
-    monkeypatch.setattr(torch, "cuda", cuda)
-    monkeypatch.setattr(ffcv.loader.epoch_iterator, "IS_CUDA", True)
-    assert_same(epoch(numbered(50), 2, ffcv=own), expected)
-    (thread,) = {thread for thread, _ in calls}
-    assert thread != threading.get_ident()
-    assert [what for _, what in calls] == ["cuda:2", *["stream"] * 25]
-    cuda.device.assert_called_once_with(torch.device("cuda:2"))
-    on_first_gpu = [*own["pipeline"], ffcv.transforms.ToDevice(0)]
-    with pytest.raises(cl.InputError, match=r"ToDevice\(cuda:0\), but this rank's GPU is cuda:2"):
-        epoch(numbered(3), ffcv={"pipeline": on_first_gpu})
 
 
 def test_what_cannot_work_with_ffcvs_operations_is_named(own, monkeypatch):

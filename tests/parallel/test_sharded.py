@@ -28,6 +28,7 @@ def trained(name, parallel):
     return texts.whole_weights(trainer.model), sharded.is_sharded(trainer.model)
 
 
+@pytest.mark.long
 def test_every_strategy_matches_one_process_or_refuses():
     names = [name for name in MAKERS if name not in REFUSED]
     found = on_ranks(2, lambda: {name: trained(name, "fsdp") for name in names})[0]

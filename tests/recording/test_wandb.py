@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import cltoolkit as cl
-from cltoolkit.base import run_files
+from cltoolkit.base import files, run_files
 from cltoolkit.base.options import WandbOptions
 from cltoolkit.loading.worker import STOP_SIGNALS
 from cltoolkit.recording import wandb_logging, wandb_relay
@@ -240,8 +240,44 @@ def test_a_server_that_cannot_be_used_costs_one_warning_and_no_row(
 
     (warning,) = warnings(caplog)
     cause = {"no key": "API key", "refusing": "refused"}.get(trouble, "2 s after training ended")
-    assert cause in warning and "wandb sync" in warning
+    assert cause in warning and "To upload them: " in warning
     assert steps(wandb_file.rows(folder)) == [1, 2]
+
+
+def test_after_a_late_fall_to_offline_the_printed_command_repeats_no_row(folder, server, caplog):
+    with relaying(folder):
+        log(folder, [1, 2])
+        wait_until(lambda: RUN in server.runs and len(server.rows(RUN)) == 2)
+        server.refuses_rows = True
+        log(folder, [3])
+    server.refuses_rows = False
+    (warning,) = warnings(caplog)
+    command = warning.partition("To upload them: ")[2]
+    subprocess.run(["sh", "-c", f'"$0" -m {command}', sys.executable], check=True)
+    assert steps(server.rows(RUN)) == [1, 2, 3] and not wandb_file.files(folder)
+
+
+def test_an_upload_names_a_folder_with_no_wandb_run_and_one_that_is_training(folder):
+    with pytest.raises(cl.InputError, match="Give a run that has logged to wandb"):
+        wandb_logging.upload(folder)
+    (folder / "wandb").mkdir()
+    (folder / "wandb" / wandb_logging.OPTIONS).write_text("{}")
+    with files.locked(folder / ".lock"), pytest.raises(cl.InputError, match="is training"):
+        wandb_logging.upload(folder)
+
+
+def test_in_a_sweeps_trial_the_first_run_is_the_trials_and_each_other_its_own(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("WANDB_RUN_ID", "trial")
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    monkeypatch.setattr(wandb_logging, "_first_of_trial", {})
+    for fold in "a", "b":
+        (tmp_path / fold).mkdir()
+        log(tmp_path / fold, [1])
+        with wandb_logging.relaying(tmp_path / fold, WandbOptions(mode="offline"), fold, {}):
+            pass
+    assert [wandb_file.runs(tmp_path / fold)[0].run_id for fold in "ab"] == ["trial", "b"]
 
 
 def test_an_unreachable_server_is_given_up_while_training_goes_on(folder, caplog, monkeypatch):
@@ -319,3 +355,9 @@ def test_a_loop_of_your_own_is_one_run_across_restarts_and_closes_at_exit(tmp_pa
     assert steps(rows) == [2, 3, 5, 6]
     assert all(row["throughput/images_per_second"] > 0 for row in rows)
     assert len({record.run_id for record in wandb_file.runs("own")}) == 1
+
+
+@pytest.mark.parametrize("project", ["team/name", "a" * 129])
+def test_a_project_that_wandb_would_refuse_is_refused_at_once(project, tmp_path):
+    with pytest.raises(cl.InputError, match="wandb refuses the project"):
+        fit(tmp_path, wandb={"project": project})

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -17,6 +18,7 @@ import torch.distributed as dist
 import cltoolkit as cl
 from cltoolkit.base.run_files import read_metrics
 from cltoolkit.launchers.processes import RankDiedError, on_ranks
+from cltoolkit.recording.journal import Journal
 from tests import toys
 
 WORKERS = {"backend": "torch", "workers": 1, "torch_threads": 1}
@@ -116,6 +118,22 @@ def test_a_signal_to_one_rank_and_its_workers_stops_all_at_one_step(tmp_path, nu
 
     assert on_ranks(2, stop) == [4, 4]
     assert [path.name for path in saved(tmp_path)] == ["step-0000000004.pt"]
+
+
+def test_a_signal_after_the_last_step_stops_every_rank_once_the_run_is_whole(tmp_path):
+    def stop():
+        finish = Journal.finish
+
+        def finish_with_a_signal(*arguments):
+            if dist.get_rank() == 1:
+                signal.raise_signal(signal.SIGTERM)
+            finish(*arguments)
+
+        with patch.object(Journal, "finish", finish_with_a_signal):
+            return run(tmp_path, epochs=1)
+
+    assert on_ranks(2, stop) == [15, 15]
+    assert results(tmp_path)["steps"] == 15
 
 
 def test_a_kill_during_a_save_leaves_the_earlier_checkpoint(tmp_path):

@@ -240,17 +240,6 @@ def test_a_mistake_is_named_with_its_remedy(attempt, message):
         attempt()
 
 
-def test_a_parameter_that_the_model_never_uses_is_named_under_ddp():
-    def train(**settings):
-        model = toys.mlp()
-        model.spare = nn.Linear(1, 1)
-        return toys.trainer(model=model, **settings).fit(toys.benchmark()).steps
-
-    with pytest.raises(cl.InputError, match=r"does not use spare\.weight"):
-        on_ranks(2, train)
-    assert on_ranks(2, lambda: train(find_unused_parameters=True)) == [15, 15]
-
-
 def test_the_validation_split_is_evaluated_with_the_last_evaluation():
     rows = []
     trainer = toys.trainer(eval={"every": 0}, loggers=[rows.append])

@@ -5,6 +5,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 import cltoolkit as cl
+from tests.gpu.tools import keep_busy
 
 pytestmark = pytest.mark.gpu
 
@@ -15,6 +16,7 @@ TRANSFORMS = {
     "resize": [v2.RandomResizedCrop(24), *FINISH],
     "tail": [v2.RandomCrop(24), v2.RandomPerspective(), *FINISH],
     "effects": [v2.RandomCrop(24), v2.ColorJitter(0.4), *FINISH],
+    "policy": [v2.RandomCrop(24), v2.RandAugment(), v2.RandomGrayscale(0.5), *FINISH],
     "noise": [
         v2.RandomCrop(24),
         v2.ToImage(),
@@ -29,9 +31,7 @@ def assert_same_on_both(groups, transform, **settings):
         with cl.make_loader(groups, 16, transform=transform, device=device, **settings) as loader:
             return [(batch.x + 0, batch.y + 0, batch) for batch in loader]
 
-    busy = torch.rand(4096, 4096, device="cuda")
-    for _ in range(20):  # so that the side stream runs ahead of the main one
-        busy = busy @ busy
+    keep_busy()
     for (x, y, kept), (_, _, expected) in zip(batches("cuda"), batches("cpu"), strict=True):
         assert x.is_cuda and x.stride() == expected.x.stride()
         torch.testing.assert_close(x.cpu(), expected.x)
@@ -71,3 +71,16 @@ def test_the_dataloader_pins_its_memory():
     with cl.make_loader(data, 4, backend="torch", workers=1, device="cuda") as loader:
         list(loader)
         assert loader._engine.backend("torch").dataloader.pin_memory
+
+
+def test_a_tokenizers_batch_reaches_the_gpu_as_what_it_was():
+    from transformers import BatchEncoding
+
+    def collate(samples):
+        tokens, labels = zip(*samples, strict=True)
+        return BatchEncoding({"input_ids": torch.stack(tokens)}), torch.tensor(labels)
+
+    data = torch.utils.data.TensorDataset(torch.arange(24).view(8, 3), torch.arange(8) % 2)
+    with cl.make_loader(data, 4, collate_fn=collate, workers=0, device="cuda") as loader:
+        x = next(iter(loader)).x
+    assert isinstance(x, BatchEncoding) and x.input_ids.is_cuda

@@ -1,0 +1,159 @@
+"""Keeps FSDP right where ranks take different ways through a model, as with routed experts.
+
+FSDP matches the ranks' collectives by their order alone. Ranks that leave different weights of a
+block unused would sum unrelated gradients, and ranks that call different blocks would mix weights.
+"""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from cltoolkit import distributed
+from cltoolkit.base.errors import InputError
+from cltoolkit.base.keys import key_of
+
+# A rank waits this long for the others to take the same new way, before it concludes that they
+# have taken the old one.
+MEETING_TIMEOUT = timedelta(minutes=5)
+
+_models = itertools.count()
+
+
+class BlockOrder:
+    """Refuses ranks that call different blocks, before their collectives can meet.
+
+    All ranks have called the same blocks so far, so all expect the same one next. Only a rank that
+    departs from that asks the others, and a model that always runs alike costs no communication.
+    """
+
+    def __init__(self) -> None:
+        self._prefix = f"cltoolkit/blocks/{next(_models)}"
+        self._last_two = "", ""
+        self._expected: dict[tuple[str, str], str] = {}
+        self._events = 0
+        self._meetings = 0
+
+    def note(self, event: str) -> None:
+        """`event` is what this rank is about to do, such as "calls experts.2"."""
+        self._events += 1
+        if self._expected.get(self._last_two) != event:
+            self._meet(event)
+            self._expected[self._last_two] = event
+        self._last_two = self._last_two[1], event
+
+    def _meet(self, event: str) -> None:
+        self._meetings += 1
+        store = dist.PrefixStore(self._prefix, distributed.group_store())
+        own = f"{self._events} {event}"
+        first = store.compare_set(f"{self._meetings}/event", "", own).decode()
+        if first != own:
+            store.set(f"{self._meetings}/outcome", own)
+            raise _different_blocks(event, first)
+        if store.add(f"{self._meetings}/ranks", 1) == distributed.world_size():
+            store.set(f"{self._meetings}/outcome", own)
+            for name in ("event", "ranks", "outcome"):
+                store.delete_key(f"{self._meetings - 1}/{name}")
+        try:
+            store.wait([f"{self._meetings}/outcome"], MEETING_TIMEOUT)
+        except RuntimeError:  # each kind of store has its own
+            raise _different_blocks(event, "0 does not") from None
+        if (other := store.get(f"{self._meetings}/outcome").decode()) != own:
+            raise _different_blocks(event, other)
+
+
+def _different_blocks(event: str, other: str) -> InputError:
+    return InputError(
+        f'With parallel="fsdp", all ranks must call the same blocks in the same order. Rank '
+        f"{distributed.rank()} {event} where another {other.partition(' ')[2]}. Call every expert "
+        'on every rank, also with no rows, or use parallel="ddp".'
+    )
+
+
+class UsedWeights:
+    """Notes which sharded weights a backward pass reaches. FSDP gives all others zeros."""
+
+    def __init__(self) -> None:
+        from torch.distributed.fsdp import FSDPModule
+
+        self.shards: list[nn.Parameter] = []
+        # An older torch leaves a rank's unused weights out of its sums.
+        self.has_zeros = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+        self._used: set[nn.Parameter] = set()
+        self._reached: set[nn.Parameter] = set()  # in this pass, also by what does not count
+        self._ignored: set[torch.Tensor] = set()
+        self._watched: set[nn.Parameter] = set()
+
+    def watch(self, places: list[tuple[nn.Module, str, nn.Parameter]]) -> None:
+        """Call it while the layers hold their whole weights, which FSDP makes once for each."""
+        for layer, name, shard in places:
+            whole: Any = layer._parameters[name]
+            if whole.requires_grad and shard not in self._watched:
+                self._watched.add(shard)
+                whole.register_post_accumulate_grad_hook(partial(self._note, shard))
+
+    def _note(self, shard: nn.Parameter, whole: torch.Tensor) -> None:
+        self._reached.add(shard)
+        if whole not in self._ignored:
+            self._used.add(shard)
+
+    @contextmanager
+    def ignoring(self, whole_weights: set[torch.Tensor]) -> Iterator[None]:
+        """In the block, a gradient for one of these does not count as a use."""
+        self._ignored = whole_weights
+        try:
+            yield
+        finally:
+            self._ignored = set()
+
+    def reset(self) -> None:
+        """Before a backward pass. A weight that has a gradient already keeps it."""
+        self._used = {shard for shard in self.shards if shard.grad is not None}
+        self._reached = set()
+
+    def drop_unused_gradients(self, may_be_set_by_hand: bool = False) -> None:
+        """After it, so that the optimizer passes over a weight that no rank has used."""
+        if not self.has_zeros:
+            self._require_same_on_all_ranks()
+        is_used = [shard in self._used for shard in self.shards]
+        on_some_rank = distributed.start_maximum(list(map(int, is_used)))
+        if is_used == [shard.grad is not None for shard in self.shards]:
+            return
+        anywhere = on_some_rank()
+        pairs = zip(self.shards, anywhere, strict=True)
+        unused = [shard for shard, used in pairs if not used and shard.grad is not None]
+        if may_be_set_by_hand:
+            unused = _with_zero_gradients(unused) if any(anywhere) else []
+        for shard in unused:
+            shard.grad = None
+
+    def _require_same_on_all_ranks(self) -> None:
+        key = key_of(*(int(shard in self._reached) for shard in self.shards))
+        highest, lowest = distributed.start_maximum([key, -key])()
+        if highest != -lowest:
+            raise InputError(
+                f"The ranks use different weights, which FSDP cannot sum in torch "
+                f'{torch.__version__}. Upgrade to torch 2.14, or use parallel="ddp".'
+            )
+
+
+def _with_zero_gradients(shards: list[Any]) -> list[nn.Parameter]:
+    if not shards:
+        return []
+    counts = distributed.total(torch.stack([s.grad.to_local().count_nonzero() for s in shards]))
+    return [shard for shard, count in zip(shards, counts.tolist(), strict=True) if not count]
+
+
+@dataclass(frozen=True)
+class Guards:
+    """Those of one sharded model."""
+
+    order: BlockOrder = field(default_factory=BlockOrder)
+    used: UsedWeights = field(default_factory=UsedWeights)

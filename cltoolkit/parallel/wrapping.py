@@ -1,0 +1,23 @@
+"""Changes how some layers run, for a while. No module is replaced, so state dicts stay the same."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+
+@contextmanager
+def wrapped_forwards(layers: Sequence[nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """In the block, each layer's forward pass is `wrapper(layer, its own forward, *arguments)`."""
+    own_forwards = [vars(layer).get("forward") for layer in layers]
+    for layer in layers:
+        vars(layer)["forward"] = partial(wrapper, layer, layer.forward)
+    try:
+        yield
+    finally:
+        for layer, own in zip(layers, own_forwards, strict=True):
+            del vars(layer)["forward"]
+            if own is not None:
+                vars(layer)["forward"] = own
