@@ -1,20 +1,28 @@
-# Each target makes .venv first, if it has to. None needs root, a compiler or a GPU.
+# Each target but `gpu` makes .venv first, if it has to. None needs root.
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 4
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+IN_PARALLEL := --numprocesses logical --maxprocesses 4
+PYTEST := $(BIN)/pytest $(IN_PARALLEL)
 LINKED_FROM_DOCS := README.md LICENSE docs benchmarks cltoolkit examples launch slurm
 FFCV_PACKAGES := g++ pkg-config libopencv-dev libturbojpeg0-dev libgl1
 
-.PHONY: run test quick lint docs coverage stress bench gpu tools
+.PHONY: run test standin quick lint docs coverage stress bench gpu tools
 
 run: .venv/installed  ## Train the default experiment.
 	$(BIN)/cltoolkit train
 
 test: lint docs  ## Lint, then run the tests. One that lacks a system package skips, and names it.
-	$(PYTEST)
+	$(PYTEST) -m 'not long and not gpu' --durations 40
+	@if [ -n "$$CI" ] || command -v g++ >/dev/null; then $(MAKE) standin; \
+	else echo "The GPU tests were not run. Their stand-in needs g++."; fi
+
+standin: tools  ## The GPU tests, on two stand-in GPUs. This is no run on a GPU.
+	STANDIN_GPUS=2 $(BIN)/python tests/standin/standin.py -m pytest $(IN_PARALLEL) \
+		-m 'gpu and not long' --durations 10 tests/standin tests/gpu
 
 quick: lint  ## Lint, then run the fast tests that need no cluster and no second process.
-	$(PYTEST) --quick -rfE
+	$(PYTEST) --quick -m 'not long and not gpu' -rfE
 
 docs: .venv/installed-dev  ## Build the manual in build/site. A broken link is an error.
 	mkdir -p build/pages
@@ -42,22 +50,21 @@ bench: tools  ## All CPU benchmarks. Run nothing else meanwhile.
 	.venv-peers/bin/python -m benchmarks.peers.formats
 	$(BIN)/python -m benchmarks.scale
 
-gpu: tools  ## All GPU tests and benchmarks, on however many GPUs there are.
-	$(BIN)/pip install --quiet scikit-image scikit-learn  # for their photographs
-	$(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks.gpu
+# It installs nothing, since a GPU node may have no network. Without .venv it takes $(PYTHON).
+gpu:  ## The GPU tests and benchmarks on real GPUs, or only PARTS. It writes build/gpu/report.md.
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu_check.py $(PARTS)
 
 tools: .venv/installed-dev
 	@if $(BIN)/python -c 'import importlib.util as u; exit(not u.find_spec("ffcv"))'; then :; \
 	elif command -v g++ >/dev/null && pkg-config opencv4 libturbojpeg 2>/dev/null; then \
-		$(BIN)/pip install --quiet --editable '.[ffcv]'; \
+		$(INSTALL) '.[ffcv]'; \
 	else echo "FFCV's tests will skip. To run them: apt-get install $(FFCV_PACKAGES)"; fi
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) .
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(INSTALL) '.[dev]'
 	touch $@

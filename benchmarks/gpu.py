@@ -134,7 +134,9 @@ def main() -> None:
     log.setLevel("WARNING")
     say = print if distributed.rank() == 0 else lambda *_, **__: None
     photos = Workload("L", "", os.path.join(tempfile.gettempdir(), "cltoolkit-benchmarks"))
-    distributed.on_first(photos.generate)
+    cases = [CASES[number] for number in arguments.cases]
+    if any(case.side > 32 for case in cases):
+        distributed.on_first(photos.generate)
     pixels = np.random.default_rng(0).integers(0, 256, (50_000, 32, 32, 3), np.uint8)
     arrays = cl.data.from_arrays(pixels, np.arange(len(pixels)) % 2)
     cpus = len(os.sched_getaffinity(0))
@@ -144,7 +146,7 @@ def main() -> None:
         + "|---" * 6
         + "|"
     )
-    for case in (CASES[number] for number in arguments.cases):
+    for case in cases:
         data = arrays if case.side == 32 else cl.data.image_folder(photos.folder)
         runs = (ours, on_a_ready_batch, bare_loop)
         rounds = [[run(case, data, arguments.compile) for run in runs] for _ in range(ROUNDS)]
