@@ -1,8 +1,13 @@
 import re
+import subprocess
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
+import typer
 
+import cltoolkit as cl
+from cltoolkit.cli import app
 from cltoolkit.experiment.config import load_config
 
 ROOT = Path(__file__).parents[1]
@@ -35,9 +40,34 @@ def test_the_configs_are_valid(page, tmp_path):
             load_config(tmp_path / "config.toml")
 
 
-def test_each_page_opens_with_an_example():
-    openings = {page.name: page.read_text().split("\n## ")[0] for page in PAGES}
-    assert [name for name, opening in openings.items() if "```" not in opening] == []
+@pages_with("py")
+def test_the_code_that_cannot_run_by_itself_compiles_and_uses_names_that_exist(page):
+    for code in blocks(page, "py"):
+        compile(code, page, "exec")
+        for name in re.findall(r"\bcl\.([\w.]+\w)", code):
+            attrgetter(name)(cl)
+
+
+@pages_with("sh")
+def test_the_shell_lines_parse_and_use_commands_flags_and_targets_that_exist(page):
+    text = "".join(blocks(page, "sh"))
+    subprocess.run(["bash", "-n"], input=text, text=True, check=True)
+    known = typer.main.get_command(app).commands
+    for name, words in re.findall(
+        r"(?<!import )\bcltoolkit (\w+)([^#\n]*)", text.replace("\\\n", "")
+    ):
+        own = {flag for parameter in known[name].params for flag in parameter.opts}
+        assert set(re.findall(r" (--[\w-]+)", words.partition(" -- ")[0])) <= own
+    for target in re.findall(r"^make (\w+)", text, re.MULTILINE):
+        assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+
+
+def test_each_page_opens_with_an_example_of_code():
+    def has_example(page):
+        opening = page.read_text().split("\n## ")[0]
+        return re.search(r"^```(python|py|sh|toml|console)\n[^`]", opening, re.MULTILINE)
+
+    assert [page.name for page in PAGES if not has_example(page)] == ["architecture.md"]  # a chart
 
 
 def test_the_readme_lists_every_page():

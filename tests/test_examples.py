@@ -1,3 +1,4 @@
+import ast
 import re
 import runpy
 from pathlib import Path
@@ -8,12 +9,16 @@ import cltoolkit as cl
 from tests.commands import TORCHRUN, in_process, run
 from tests.data import layouts
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+TESTS = Path(__file__).parent
+EXAMPLES = TESTS.parent / "examples"
 
 
-def test_every_example_is_named_in_a_test():
-    tests = "".join(path.read_text() for path in Path(__file__).parent.rglob("*.py"))
-    assert [path.name for path in EXAMPLES.glob("*.*") if path.name not in tests] == []
+def test_every_example_is_named_in_the_code_of_a_test():
+    nodes = [n for path in TESTS.rglob("test_*.py") for n in ast.walk(ast.parse(path.read_text()))]
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    texts = [n.value for n in nodes if isinstance(n, ast.Constant) and n not in docstrings]
+    named = {text.removeprefix("examples/") for text in texts if isinstance(text, str)}
+    assert [path.name for path in EXAMPLES.glob("*.*") if path.name not in named] == []
 
 
 def test_the_scripts_learn(tmp_path, monkeypatch):

@@ -6,10 +6,12 @@
 import dataclasses
 import inspect
 import re
+import zipfile
 from pathlib import Path
 from typing import get_args
 
 import typer
+from hatchling.builders.wheel import WheelBuilder
 from pydantic import BaseModel
 
 import cltoolkit as cl
@@ -50,7 +52,7 @@ ATTRIBUTES = {
     "benchmarks.Benchmark": "stream transform eval_transform classes tasks",
     "strategies.Buffer": "stored size update",
     "strategies.Context": "model experience stream classes old_classes old_tasks batch_size device"
-    " phase",
+    " phase new_classes experience_classes",
     "strategies.Rows": "x y task index global_count context",
 }
 FIELDS = {"Batch", "Results", "benchmarks.Experience"}
@@ -161,18 +163,29 @@ def test_the_reference_has_every_name_and_each_has_a_docstring():
     assert [name for name, value in names() if not value.__doc__] == []
 
 
-def test_the_docs_name_every_key_and_flag():
-    def absent(words, *pages):
-        text = "".join((ROOT / "docs" / page).read_text() for page in pages)
-        return [word for word in words if not re.search(rf"(?<![\w-]){re.escape(word)}\b", text)]
+def test_each_key_is_in_its_own_section_of_the_docs():
+    sections = re.split(r"^## ", (ROOT / "docs/config.md").read_text(), flags=re.MULTILINE)
+    text_of = {section.partition("\n")[0].strip("`[]"): section for section in sections}
 
-    assert absent((key.split(".")[-1] for key, _ in keys(schema.Config)), "config.md") == []
-    pages = "config.md", "clusters.md", "reports.md"
-    assert absent((flag or name for name, flag in flags()), *pages) == []
+    def is_there(key):
+        table, *inner = key.split(".")
+        return f"`{(inner or [table])[-1]}`" in text_of[table if inner else "Keys"]
+
+    assert [key for key, _ in keys(schema.Config) if not is_there(key)] == []
 
 
-def test_the_package_ships_its_types():
-    assert Path(cl.__file__).with_name("py.typed").exists()
+def test_each_command_is_in_the_docs_with_its_flags():
+    page = (ROOT / "docs/config.md").read_text()
+    usages = {name: " ".join(re.findall(rf"`cltoolkit {name} .*?`", page)) for name, _ in flags()}
+    assert [(name, flag) for name, flag in flags() if (flag or name) not in usages[name]] == []
+
+
+def test_the_wheel_ships_the_types_and_the_sample(tmp_path):
+    next(WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"]))
+    shipped = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
+    files = [path for path in ROOT.glob("cltoolkit/**/*.*") if "__pycache__" not in path.parts]
+    assert "cltoolkit/py.typed" in shipped
+    assert {str(path.relative_to(ROOT)) for path in files} <= shipped
 
 
 if __name__ == "__main__":

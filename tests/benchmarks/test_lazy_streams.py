@@ -106,6 +106,7 @@ def test_ranks_whose_generators_disagree_get_an_error(difference):
     assert all("disagree about experience 1" in message for message in on_ranks(2, train))
 
 
+@pytest.mark.long
 def test_two_hundred_experiences_with_workers_hold_no_more_than_twenty():
     usage = []
 

@@ -29,6 +29,7 @@ def test_help_and_import_load_nothing_heavy():
     assert printed.endswith("set()\n")
 
 
+@pytest.mark.long
 def test_the_default_run_has_the_same_weights_on_one_two_and_three_ranks(tmp_path):
     alone = in_process("train", f"output={tmp_path / '1'}")
     run(*TORCHRUN, "--nproc-per-node=2", "-m", "cltoolkit", "train", f"output={tmp_path / '2'}")
@@ -102,6 +103,7 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_saves(tmp_path):
     assert len(list(tmp_path.glob("checkpoints/*.pt"))) == 1
 
 
+@pytest.mark.long
 def test_a_run_killed_at_random_moments_ends_as_the_unbroken_run():
     printed = run(sys.executable, ROOT / "scripts/kill_stress.py", "--kills=4", "--cases=2")
     assert printed.count("differ from the unbroken run's: 0 of") == 2

@@ -1,5 +1,6 @@
-"""The example of docs/clusters.md, whole, on a real two-node cluster."""
+"""The example of docs/clusters.md, on a real two-node cluster with a stand-in GPU on each."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,10 +8,8 @@ import torch
 
 import cltoolkit as cl
 from cltoolkit.base.run_files import read_metrics
-from cltoolkit.experiment import build
-from cltoolkit.experiment.config import load_config
-from cltoolkit.launchers.processes import on_ranks
 from tests import parts, wandb_file
+from tests.commands import CLTOOLKIT
 from tests.data import layouts
 from tests.launchers.experiment import (
     ROOT,
@@ -21,6 +20,7 @@ from tests.launchers.experiment import (
     run,
     until,
 )
+from tests.standin import standin
 
 EXAMPLE = ROOT / "examples/photos_on_a_cluster.toml"
 RATE = "throughput/images_per_second"
@@ -29,39 +29,36 @@ RATE = "throughput/images_per_second"
 @pytest.mark.xdist_group("slurm")
 @pytest.mark.timeout(900)
 @pytest.mark.usefixtures("cluster")
-def test_a_preempted_ffcv_sweep_logs_to_wandb_and_ends_at_the_unbroken_weights(project, trouble):
+def test_a_preempted_gpu_job_with_ffcv_logs_to_wandb_and_ends_at_the_unbroken_weights(
+    project, trouble, monkeypatch
+):
     parts.require_ffcv()
+    parts.require(shutil.which("g++"), "apt-get install g++")
+    for name, value in standin.variables(4).items():
+        monkeypatch.setenv(name, value)
     layouts.write_class_folders(Path("photos"), ("ant", "bee", "cat", "dog"), 40, side=160)
-    words = [f"benchmark.root={project / 'photos'}", "loader.torch_threads=1"]
-
-    def unbroken():
-        for seed in (0, 1):
-            own = f"seed={seed}", f"output={project}/unbroken/{seed}", "wandb.mode=disabled"
-            build.train(load_config(EXAMPLE, [*words, *own]))
+    words = [f"benchmark.root={project / 'photos'}", "loader.torch_threads=1", "train.epochs=3"]
+    words += ["strategy.name=derpp", "train.precision=bf16", "train.device=cuda"]
+    words += ["optimizer.lr=0.0001"]
 
     trouble((13, 0, "wait"))
-    submission = cl.submit(
-        EXAMPLE,
-        *words,
-        "strategy.name=troubled:Troubled",
-        cluster=TWO_NODES,
-        sweep={"seed": [0, 1]},
-        max_parallel=1,
-    )
-    until(mark("wait-13").exists)
+    callback = 'callbacks=[{name = "troubled:Trouble"}]'
+    profile = TWO_NODES | {"gpus_per_node": 1}
+    submission = cl.submit(EXAMPLE, *words, callback, cluster=profile, sweep={"seed": [0]})
+    until(lambda: mark("wait-13").exists() or submission.status()[0].state == "failed")
     run("sbatch", "--partition=high", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=:")
-    on_ranks(2, unbroken)
-    statuses = submission.wait()
+    whole = "output=whole", "wandb.mode=disabled", "loader.backend=packed", "--nproc=2"
+    run(*CLTOOLKIT, "train", EXAMPLE, *words, *whole)
+    [status] = submission.wait()
 
-    assert [status.state for status in statuses] == ["finished"] * 2
-    assert sorted(status.restarts for status in statuses) == [0, 1]
-    for seed, status in enumerate(statuses):
-        assert "ffcv (an ffcv.Loader with distributed=True)" in status.log.read_text()
-        assert results(status.folder)["world_size"] == 2
-        assert (results(status.folder)["resumed_from_step"] >= 13) == bool(status.restarts)
-        assert_same_weights(status.folder, torch.load(f"unbroken/{seed}/model.pt"))
-        logged = sorted(wandb_file.rows(status.folder), key=lambda row: row["line"])
-        rates = [row.get(RATE) for row in read_metrics(status.folder)]
-        assert any(rates)
-        assert [row.get(RATE) for row in logged] == rates
-        assert len({record.run_id for record in wandb_file.runs(status.folder)}) == 1
+    log = status.log.read_text()
+    assert (status.state, status.restarts) == ("finished", 1), log
+    assert "ffcv (an ffcv.Loader with distributed=True)" in log and "gloo, which" not in log
+    assert results(status.folder)["world_size"] == 2
+    assert results(status.folder)["resumed_from_step"] >= 13
+    assert_same_weights(status.folder, torch.load("whole/model.pt"))
+    logged = sorted(wandb_file.rows(status.folder), key=lambda row: row["line"])
+    rates = [row.get(RATE) for row in read_metrics(status.folder)]
+    assert any(rates)
+    assert [row.get(RATE) for row in logged] == rates
+    assert len({record.run_id for record in wandb_file.runs(status.folder)}) == 1

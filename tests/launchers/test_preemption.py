@@ -37,6 +37,10 @@ def requeue(job):
     run("scontrol", "requeue", job)
 
 
+def warn(job):
+    run("scancel", "--signal=USR2", job)
+
+
 def reach_time_limit(job):
     """Shorten the job until the warning, two minutes before its end, is due."""
     minutes = int(run("squeue", "-h", "-j", job, "-o", "%M").split(":")[0])
@@ -73,9 +77,10 @@ def checkpoints():
     ("partition", "event"),
     [
         pytest.param("low", preempt, id="preemption", marks=long),
-        pytest.param("grace", preempt, id="preemption with GraceTime", marks=long),
+        pytest.param("grace", preempt, id="preemption with GraceTime"),
+        pytest.param("low", warn, id="warning of the time limit", marks=long),
         pytest.param("low", requeue, id="scontrol requeue", marks=long),
-        pytest.param("low", reach_time_limit_once, id="time limit"),
+        pytest.param("low", reach_time_limit_once, id="time limit", marks=long),
     ],
 )
 def test_a_stopped_job_goes_on_and_ends_with_the_unbroken_weights(
@@ -200,7 +205,7 @@ def test_a_stuck_rank_has_its_stack_logged_and_the_job_goes_on(trouble, unbroken
 
 
 @long
-@pytest.mark.parametrize("event", [preempt, lambda job: run("scancel", "--signal=USR2", job)])
+@pytest.mark.parametrize("event", [preempt, warn])
 def test_a_function_with_no_trainer_is_requeued_at_once(event):
     def function(output):
         import torch.distributed as dist
@@ -223,8 +228,8 @@ def test_a_function_with_no_trainer_is_requeued_at_once(event):
 @pytest.mark.parametrize(
     ("event", "ending"),
     [
-        pytest.param(None, "COMPLETED", id="unbroken"),
-        pytest.param(preempt, "COMPLETED", id="preemption", marks=long),
+        pytest.param(None, "COMPLETED", id="unbroken", marks=long),
+        pytest.param(preempt, "COMPLETED", id="preemption"),
         pytest.param(reach_time_limit, "COMPLETED", id="time limit", marks=long),
         pytest.param(lambda job: run("scancel", job), "CANCELLED", id="scancel", marks=long),
     ],

@@ -152,6 +152,9 @@ def test_cancel_stops_a_local_script_with_the_signal_that_it_handles_and_spares_
     until(lambda: not psutil.pid_exists(worker) or psutil.Process(worker).status() == "zombie")
 
 
+ONE_LONG_STEP = "time.sleep(600 * (len(steps) == 25 and is_new))"
+
+
 def slowed_example(pause):
     """The example, with `pause` run before each of its steps."""
     Path("example.py").write_bytes(EXAMPLE.read_bytes())
@@ -171,20 +174,21 @@ def slowed_example(pause):
 
 @on_slurm
 @pytest.mark.parametrize(
-    "pause",
+    ("pause", "minutes"),
     [
-        pytest.param(
-            "time.sleep(600 * (len(steps) == 25 and is_new))",
-            id="one step outlasts the limit",
-        ),
-        pytest.param("time.sleep(0.7)", id="all steps outlast the limit", marks=long),
+        pytest.param(ONE_LONG_STEP, 30, id="the warning comes"),
+        pytest.param(ONE_LONG_STEP, 1, id="one step outlasts the limit", marks=long),
+        pytest.param("time.sleep(0.7)", 1, id="all steps outlast the limit", marks=long),
     ],
 )
-def test_a_plain_torchrun_script_with_too_short_a_time_limit_finishes_after_requeues(pause):
-    write_toml("profile.toml", TWO_NODES | {"time_minutes": 1, "signal_seconds": 5})
+def test_a_plain_torchrun_script_at_its_time_limit_finishes_after_requeues(pause, minutes):
+    write_toml("profile.toml", TWO_NODES | {"time_minutes": minutes, "signal_seconds": 5})
     command = "submit", slowed_example(pause), "output=run", "--cluster", "profile.toml"
     queued = cltoolkit(*command, "--", "--out", "{output}", "--lr", "0.01")
     assert queued.returncode == 0, queued.stderr
+    if minutes > 1:
+        until(Path("run/checkpoint.pt").exists)
+        run("scancel", "--signal=USR2", status.statuses([Path("run")])[0].job)
     [ended] = status.wait_for(status.runs_in("run"))
     run(*TORCHRUN, "--nproc-per-node=2", EXAMPLE, "--out", "unbroken", "--lr", "0.01")
 

@@ -87,6 +87,7 @@ def test_a_job_fails_on_gpus_that_it_cannot_use():
     assert not Path("run").exists()
 
 
+@pytest.mark.long
 def test_the_sbatch_script_saves_and_requeues_when_only_its_tasks_are_signalled(trouble, unbroken):
     require_signals_to_tasks_only()
     trouble((11, 0, "wait"))

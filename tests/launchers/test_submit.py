@@ -46,6 +46,7 @@ def queued(columns="%i"):
     return run("squeue", "--noheader", "--array", f"--format={columns}").splitlines()
 
 
+@pytest.mark.long
 def test_a_sweep_finishes_from_one_command_and_a_second_queues_nothing(project):
     write_toml("profile.toml", ONE_NODE)
     command = (

@@ -14,8 +14,30 @@ BLOCKS = re.findall(
 )
 
 
-def without_figures(text):
-    return " ".join(re.sub(r"-?\d[\d.,_]*|\*|\\mathbf|[{}]", "", text).split())
+# Speeds, times and ids of jobs, and the step at which the kill happens to come.
+CHANCE = r"[\d,]+(?= images/s)|[\d,]+(?= +[\d.]+%$)|[\d.]+ s,|\d{7}(_\d)?|(?<=from step )\d+"
+NUMBER = r"-?\d+(?:\.\d+)?"
+POINTS = 2  # by which another CPU's rounding may move a percentage
+
+
+def words_and_figures(line):
+    line = re.sub(r"\*|\\mathbf|[{}]", "", re.sub(CHANCE, "", line.rstrip()))
+    return re.sub(NUMBER, "#", line).split(), re.findall(NUMBER, line)
+
+
+def is_alike(shown, printed):
+    (words, figures), (other_words, other_figures) = map(words_and_figures, (shown, printed))
+    return words == other_words and all(
+        abs(float(own) - float(other)) <= (POINTS if "." in own else 0)
+        for own, other in zip(figures, other_figures, strict=True)
+    )
+
+
+def test_a_wrong_figure_would_be_found():
+    shown = "Experience 5/5: accuracy 63.8% at step 237, 6,317 images/s"
+    assert is_alike(shown, "Experience 5/5: accuracy 64.1% at step 237, 950 images/s")
+    assert not is_alike(shown, shown.replace("63.8", "53.8"))
+    assert not is_alike(shown, shown.replace("237", "238"))
 
 
 @pytest.mark.xdist_group("slurm")
@@ -31,7 +53,8 @@ def test_the_tutorial_prints_what_it_shows():
             printed = commands.run("bash", "-ec", text)
         elif language == "text":
             for line in text.splitlines():
-                assert line == "..." or without_figures(line) in without_figures(printed), printed
+                is_printed = any(is_alike(line, other) for other in printed.splitlines())
+                assert line == "..." or is_printed, f"{line}\nis not in\n{printed}"
 
     expected = torch.load("runs/weighted/model.pt")
     torch.testing.assert_close(torch.load("runs/killed/model.pt"), expected, atol=0, rtol=0)

@@ -17,7 +17,7 @@ from cltoolkit import distributed, strategies
 from cltoolkit.recording import preemption
 
 
-class Troubled(strategies.Replay):
+class Trouble(strategies.Callback):
     steps = 0
 
     def after_step(self, step):
@@ -32,6 +32,11 @@ class Troubled(strategies.Replay):
             if (due, victim) == (self.steps, rank) and not mark.exists():
                 mark.write_text(str(distributed.world_size()))
                 ACTIONS[action]()
+
+
+class Troubled(strategies.Replay):
+    steps = 0
+    after_step = Trouble.after_step
 
 
 def live_loaders():

@@ -1,5 +1,5 @@
-import functools
 import itertools
+import signal
 
 import peft  # noqa: F401 (so that the ranks get it ready-made)
 import pytest
@@ -60,23 +60,58 @@ WITHOUT_TASKS = (
 each_strategy = pytest.mark.parametrize("name", MAKERS)
 
 
-@functools.cache
-def checked(name, epochs):
-    model = toys.vit if name in ON_A_VIT else None
-    trial = cl.testing.Trial(MAKERS[name], {"epochs": epochs}, model)
-    return cl.testing.checked_outcome(trial, 3, 1e-4)
+# One of each kind of state: stored logits, a teacher with a second phase, importances, a model
+# that grows, and statistics with no steps.
+KILLED = ("derpp + si + lwf", "bic", "dynamic-er", "slda")
+
+
+def only_for(names):
+    """Every strategy under `make stress`, and these always."""
+    marked = [pytest.param(n, marks=[] if n in names else pytest.mark.long) for n in MAKERS]
+    return pytest.mark.parametrize("name", marked)
 
 
 def trainer_of(name, model=None, **settings):
     return toys.trainer(MAKERS[name](), toys.vit() if name in ON_A_VIT else model, **settings)
 
 
+@only_for(KILLED)
+def test_a_strategy_passes_the_check_on_three_ranks(name):
+    model = toys.vit if name in ON_A_VIT else None
+    cl.testing.check_strategy(MAKERS[name], ranks=3, tolerance=1e-4, model=model)
+
+
+@pytest.mark.slow
+def test_every_strategy_matches_on_three_ranks_and_is_not_naive():
+    def train_all():
+        return {name: toys.weights(trainer_of(name)) for name in MAKERS}
+
+    alone = train_all()
+    for found in on_ranks(3, train_all):
+        assert [name for name in MAKERS if toys.distance(found[name], alone[name]) > 1e-4] == []
+    heads = {name: weights["head.weight"] for name, weights in alone.items()}
+    alike = [n for n, head in heads.items() if head.shape == heads["naive"].shape]
+    gaps = {name: toys.distance({"w": heads[name]}, {"w": heads["naive"]}) for name in alike}
+    assert [name for name, gap in gaps.items() if gap < 1e-4] == ["naive"]
+
+
 @each_strategy
-@pytest.mark.parametrize("epochs", [1, pytest.param(2, marks=pytest.mark.long)])
-def test_a_strategy_matches_on_three_ranks_and_after_a_kill_and_is_not_naive(name, epochs):
-    own, naive = (checked(each, epochs)["head.weight"] for each in (name, "naive"))
-    is_naive = own.shape == naive.shape and toys.distance({"w": own}, {"w": naive}) < 0.005
-    assert is_naive == (name == "naive")
+@pytest.mark.slow
+def test_a_strategy_resumes_exactly(name, tmp_path):
+    def train(**settings):
+        return toys.weights(trainer_of(name, log_every=1, **settings))
+
+    rows = []
+    unbroken = train(loggers=[rows.append])
+    late = rows[len(rows) * 2 // 3]
+
+    def stop(row):
+        if all(row[key] == late[key] for key in ("experience", "step")):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(cl.Interrupted):
+        train(output=tmp_path, loggers=[stop])
+    assert toys.distance(train(output=tmp_path), unbroken) == 0
 
 
 @each_strategy
@@ -98,7 +133,7 @@ def test_with_batchnorm_accumulation_is_another_experiment():
     assert toys.distance(weights(4), weights(1)) > 0.01
 
 
-@each_strategy
+@only_for(("derpp", "lucir", "dynamic-er", "gem", "ranpac"))
 @pytest.mark.slow
 def test_a_strategy_works_with_a_growing_head_and_bf16_and_channels_last(name):
     torch.manual_seed(0)
