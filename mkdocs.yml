@@ -60,6 +60,7 @@ nav:
       - docs/reports.md
       - docs/avalanche.md
       - docs/contributing.md
+      - docs/gpu-tests.md
   - Reference:
       - docs/config.md
       - docs/api.md
@@ -67,6 +68,7 @@ nav:
       - docs/logging.md
       - docs/performance.md
       - docs/accuracy.md
+      - docs/not-run.md
   - Explanation:
       - docs/concepts.md
       - docs/store.md
