@@ -41,11 +41,11 @@ def test_a_preempted_gpu_job_with_ffcv_logs_to_wandb_and_ends_at_the_unbroken_we
     words += ["strategy.name=derpp", "train.precision=bf16", "train.device=cuda"]
     words += ["optimizer.lr=0.0001"]
 
-    trouble((13, 0, "wait"))
+    trouble((8, 0, "wait"))
     callback = 'callbacks=[{name = "troubled:Trouble"}]'
     profile = TWO_NODES | {"gpus_per_node": 1}
     submission = cl.submit(EXAMPLE, *words, callback, cluster=profile, sweep={"seed": [0]})
-    until(lambda: mark("wait-13").exists() or submission.status()[0].state == "failed")
+    until(lambda: mark("wait-8").exists() or submission.status()[0].state in ("failed", "finished"))
     run("sbatch", "--partition=high", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=:")
     whole = "output=whole", "wandb.mode=disabled", "loader.backend=packed", "--nproc=2"
     run(*CLTOOLKIT, "train", EXAMPLE, *words, *whole)
@@ -55,7 +55,7 @@ def test_a_preempted_gpu_job_with_ffcv_logs_to_wandb_and_ends_at_the_unbroken_we
     assert (status.state, status.restarts) == ("finished", 1), log
     assert "ffcv (an ffcv.Loader with distributed=True)" in log and "gloo, which" not in log
     assert results(status.folder)["world_size"] == 2
-    assert results(status.folder)["resumed_from_step"] >= 13
+    assert results(status.folder)["resumed_from_step"] >= 8
     assert_same_weights(status.folder, torch.load("whole/model.pt"))
     logged = sorted(wandb_file.rows(status.folder), key=lambda row: row["line"])
     rates = [row.get(RATE) for row in read_metrics(status.folder)]

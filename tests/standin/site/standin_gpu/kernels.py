@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 
 class _Flag(enum.IntFlag):
@@ -46,6 +47,7 @@ def replace(library: ctypes.CDLL) -> None:
     with warnings.catch_warnings(action="ignore"):  # of overriding a kernel
         _add_widening_softmax()
         _add_sorting_isin()
+        _add_half_convolutions()
     for key in ("AutogradCUDA", "CUDA"):
         _aten.impl("scaled_dot_product_attention", _attention, key)
 
@@ -149,6 +151,22 @@ def _add_sorting_isin() -> None:
         return plain.call_boxed(keys, elements, among, assume_unique=assume_unique, invert=invert)
 
     _wrap("isin.Tensor_Tensor", isin)
+
+
+def _add_half_convolutions() -> None:
+    """They sum in float32, as cuDNN's do. Most CPUs' own are a hundred times as slow."""
+
+    def widened(plain, keys, *arguments):
+        dtype = arguments[0].dtype
+        if dtype not in (torch.float16, torch.bfloat16):
+            return plain.call_boxed(keys, *arguments)
+        if any(isinstance(a, torch.Tensor) and a.dtype != dtype for a in arguments):
+            return plain.call_boxed(keys, *arguments)  # for its error
+        wide = tree_map_only(torch.Tensor, torch.Tensor.float, arguments)
+        return tree_map_only(torch.Tensor, lambda x: x.to(dtype), plain.call_boxed(keys, *wide))
+
+    _wrap("convolution", widened)
+    _wrap("convolution_backward", widened)
 
 
 def _wrap(name: str, function: Any) -> None:
