@@ -19,7 +19,7 @@ test: lint docs  ## Lint, then run the tests. One that lacks a system package sk
 
 standin: tools  ## The GPU tests, on two stand-in GPUs. This is no run on a GPU.
 	STANDIN_GPUS=2 $(BIN)/python tests/standin/standin.py -m pytest $(IN_PARALLEL) \
-		-m 'gpu and not long' --durations 10 tests/standin tests/gpu
+		-m 'gpu and not long' --durations 10 tests/standin tests/gpu tests/generated
 
 quick: lint  ## Lint, then run the fast tests that need no cluster and no second process.
 	$(PYTEST) --quick -m 'not long and not gpu' -rfE
@@ -40,9 +40,10 @@ coverage: export COVERAGE_FILE := $(CURDIR)/.coverage
 coverage: tools  ## The tests, with the coverage of the package in all of their processes.
 	$(PYTEST) --cov --cov-report term-missing:skip-covered --cov-fail-under 90
 
-stress: tools  ## 200 random kills, and the tests that are too long for `make test`.
+stress: tools  ## 200 random kills, 2,000 generated runs, and the tests that are too long for `make test`.
 	$(BIN)/python scripts/kill_stress.py
-	$(BIN)/pytest -m long
+	$(PYTEST) -m 'long and not gpu'
+	STANDIN_GPUS=2 $(BIN)/python tests/standin/standin.py -m pytest $(IN_PARALLEL) -m 'long and gpu'
 
 bench: tools  ## All CPU benchmarks. Run nothing else meanwhile.
 	benchmarks/peers/setup.sh

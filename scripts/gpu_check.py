@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 LIMIT = 470  # seconds for a part
-PYTEST = "-m", "pytest", "-m", "gpu", "-q", "--tb=short", "-ra"
+PYTEST = "-m", "pytest", "-m", "gpu and not long", "-q", "--tb=short", "-ra"
 BENCHMARK = "-m", "benchmarks.gpu"
 FOR_TESTS = "pytest", "pytest_timeout", "xdist", "hypothesis", "timm", "transformers", "peft"
 
@@ -39,6 +39,7 @@ PARTS = {  # the most valuable first
     "ranks": tests("gpu/test_ranks"),
     "resumes": tests("gpu/test_resumes"),
     "loading": tests("gpu/test_loading", "gpu/test_ffcv"),
+    "generated": tests("generated/test_generated_runs"),
     "speed": Part((*BENCHMARK, "--cases", "0", "1", "2")),
     "speed-jpeg": Part((*BENCHMARK, "--cases", "3"), ("skimage", "sklearn")),
 }

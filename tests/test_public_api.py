@@ -1,6 +1,7 @@
-"""public_api.txt is the promise to users. Lines may be added to it, and never changed.
+"""public_api.txt lists what users' programs may rely on, so that a change to it is seen.
 
-`python -m tests.test_public_api` writes it. fixtures/api-v*.txt are the lists of the releases.
+`python -m tests.test_public_api` writes it. A line that changes or goes needs an upgrade step in
+CHANGELOG.md.
 """
 
 import dataclasses
@@ -146,15 +147,6 @@ def surface():
 
 def test_the_public_surface_is_the_pinned_one():
     assert set(surface()) == set(PINNED.read_text().splitlines())
-
-
-def test_each_releases_surface_is_still_there():
-    releases = sorted(PINNED.parent.glob("fixtures/api-v*.txt"))
-    released = {line for path in releases for line in path.read_text().splitlines()}
-    assert releases
-    pinned = set(PINNED.read_text().splitlines())
-    with_defaults_left_out = {re.sub(r" = .*\)$", ")", line) for line in pinned}
-    assert released - pinned - with_defaults_left_out == set()
 
 
 def test_the_reference_has_every_name_and_each_has_a_docstring():

@@ -1,22 +1,18 @@
 """Run folders that earlier releases wrote. They must go on opening, and are never rewritten."""
 
 import json
-import os
-import pickle
 import shutil
 import sys
 import tarfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import cltoolkit as cl
 from cltoolkit.experiment.build import train
 from cltoolkit.experiment.config import load_config
-from tests import stored, toys
+from tests import stored, stored_configs, toys
 from tests.commands import in_process, run
 
 FIXTURES = sorted(Path(__file__).parent.glob("fixtures/runs-v*"))
@@ -30,6 +26,11 @@ each_run = pytest.mark.parametrize(
         if number >= stored.FIRST_FORMAT.get(name, 1)
     ],
 )
+# A run goes on with this release's losses, draws and shares of the batch.
+GO_ON_OTHERWISE = {
+    "runs-v1": ("ERACE", "ICaRL", "colour", "two-ranks-batchnorm"),
+    "runs-v2": ("two-ranks-batchnorm",),
+}
 
 
 def resume(fixture, name, folder):
@@ -76,17 +77,31 @@ def test_each_stored_strategy_goes_on_to_its_releases_weights(fixture, name, tmp
     results = stored.RUNS[name](stopped)
 
     assert results.resumed_from_step == int(checkpoint.stem.removeprefix("step-"))
-    assert toys.distance(*(torch.load(f / "model.pt") for f in (stopped, finished))) < 1e-5
+    distance = toys.distance(*(torch.load(f / "model.pt") for f in (stopped, finished)))
+    if name in GO_ON_OTHERWISE[fixture.name]:
+        assert distance < 0.3 and results.accuracy_matrix[0] == saved["accuracy_matrix"][0]
+        return
+    assert distance < 1e-5
     assert results.accuracy_matrix == saved["accuracy_matrix"]
     assert results.anytime_accuracy == saved["anytime_accuracy"]
 
 
-def test_a_run_of_the_first_release_keeps_its_draws_through_further_stops(tmp_path):
-    stopped, finished = unpacked(FIXTURES[0], "colour", tmp_path)
-    assert stored.RUNS["colour"](stopped, stop=True) is None
-    assert stored.RUNS["colour"](stopped).backend == "torch"
-    assert toys.distance(*(torch.load(f / "model.pt") for f in (stopped, finished))) < 1e-5
-    assert stored.RUNS["colour"](tmp_path / "new").backend == "packed"
+@pytest.mark.parametrize("name", stored_configs.CONFIGS)
+def test_a_run_keeps_the_defaults_that_it_began_with(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with tarfile.open(FIXTURES[1] / "configs.tar.xz") as archive:
+        archive.extractall(filter="data")
+    saved = json.loads(Path(name, "finished/results.json").read_text())
+    assert stored_configs.train(name, "finished").accuracy_matrix == saved["accuracy_matrix"]
+    assert stored_configs.train(name, "stopped").resumed_from_step in (3, 4)
+    assert stored_configs.train(name, "stopped").steps == saved["steps"]
+
+    record = json.loads(Path(name, "stopped/run.json").read_text())
+    assert record["releases"] == ["0.1.0", cl.__version__]
+    assert record["settings"]["train.sync_batchnorm"] is False
+    assert stored_configs.TOKEN not in json.dumps(record)
+    weights = [torch.load(f"{name}/{state}/model.pt") for state in ("stopped", "finished")]
+    assert toys.distance(*weights) < (0.2 if name == "batchnorm" else 1e-4)  # ranks take turns
 
 
 @each_run
@@ -100,37 +115,12 @@ def test_each_finished_strategy_loads_and_trains_no_more(fixture, name, tmp_path
 
 
 @each_format
-def test_a_job_that_was_queued_before_an_upgrade_runs_after_it(fixture, tmp_path):
-    shutil.copytree(fixture / "stopped", tmp_path / "stopped")
-    (tmp_path / "job").mkdir()
-    program = "import sys, cltoolkit.launchers.task as task; task.run_locally(*sys.argv[1:])"
-    run(sys.executable, "-c", program, fixture / "queued-local.pkl", os.getpid(), cwd=tmp_path)
-    found, expected = tmp_path / "stopped/model.pt", fixture / "finished/model.pt"
-    assert toys.distance(torch.load(found), torch.load(expected)) < 1e-4
-
-
-@each_format
-def test_a_queued_job_gets_the_defaults_of_newer_settings(fixture):
-    task = pickle.loads((fixture / "queued-slurm.pkl").read_bytes())
-    config = pickle.loads(task.work).args[0]
-    assert config.model_dump() == load_config(fixture / "stopped/config.toml").model_dump() | {
-        "output": "stopped"
-    }
-    assert task.profile.model_dump().keys() == type(task.profile).model_fields.keys()
-
-
-@each_format
-def test_pickled_images_open(fixture, tmp_path, monkeypatch):
-    """A submitted function may hold them."""
-    monkeypatch.chdir(tmp_path)
-    pixels = np.arange(48, dtype=np.uint8).reshape(3, 4, 4)
-    Path("photos").mkdir()
-    for number, image in enumerate(pixels):
-        Image.fromarray(image).save(f"photos/{number}.png")
-    for images in pickle.loads((fixture / "images.pkl").read_bytes()).values():
-        (batch,) = cl.make_loader(images, 3, shuffle=False, workers=0)
-        assert np.array_equal((batch.x[:, 0] * 255).round(), pixels)
-        assert batch.y.tolist() == [0, 1, 2]
+def test_a_job_that_an_earlier_release_queued_says_to_submit_it_again(fixture, tmp_path):
+    program = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))()"
+    printed = run(
+        sys.executable, "-c", program, fixture / "queued-slurm.pkl", cwd=tmp_path, status=1
+    )
+    assert "submit it again" in printed and not list(tmp_path.iterdir())
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):

@@ -46,7 +46,7 @@ def vit():
     """Two blocks with random weights."""
     torch.manual_seed(0)
     sizes = {"img_size": 8, "patch_size": 4, "embed_dim": 16, "depth": 2, "num_heads": 2}
-    model = cl.models.from_timm("vit_tiny_patch16_224", SHAPE, **sizes)
+    model = cl.models.from_timm("vit_tiny_patch16_224", SHAPE, pretrained=False, **sizes)
     for weight in model.backbone.parameters():  # timm's are so small that attention would be even
         if weight.ndim == 2:
             torch.nn.init.normal_(weight, std=0.3)

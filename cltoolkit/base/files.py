@@ -10,15 +10,14 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import platformdirs
 import xxhash
 
-from cltoolkit.base import heartbeat, mounts
-from cltoolkit.base.console import say_once
+from cltoolkit.base import heartbeat, leases, mounts
 from cltoolkit.base.errors import InputError
 
 _PARTIAL = ".partial"
@@ -92,7 +91,6 @@ def locked(path: Path, patience: float = float("inf")) -> Iterator[None]:
     too, and are not dropped when the process opens and closes `path`, as a copy of the folder does.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    _warn_if_node_local(path.parent)
     deadline = time.monotonic() + patience
     holder = path.resolve(), threading.get_ident()
     with _not_forking:
@@ -106,7 +104,9 @@ def locked(path: Path, patience: float = float("inf")) -> Iterator[None]:
                 raise TimeoutError(path)
             heartbeat.beat()
             time.sleep(0.05)
-        yield
+        is_local = mounts.node_local_locks(path.parent) is not None
+        with leases.leased(Path(f"{path}.lease"), deadline) if is_local else nullcontext():
+            yield
     finally:
         with _not_forking:
             if _lock_files.pop(file, None) is not None:
@@ -134,17 +134,6 @@ def _set_lock(file: BinaryIO, is_held: bool) -> None:
         fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0))
     else:  # macOS, whose flock is such a lock
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if is_held else fcntl.LOCK_UN)
-
-
-def _warn_if_node_local(folder: Path) -> None:
-    if found := mounts.node_local_locks(folder):
-        point, option = found
-        say_once(
-            f"{point} is mounted with {option}, so a lock there keeps out only the jobs on this "
-            "node. Do not start two jobs on one run folder, and run `cltoolkit pack` before jobs "
-            "that share a cache. Or have it mounted with shared locks (Lustre: flock; NFS: lock; "
-            "BeeGFS: tuneUseGlobalFileLocks = true)."
-        )
 
 
 def _close_inherited_locks() -> None:

@@ -2,9 +2,11 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
+
+from cltoolkit.base.errors import InputError
 
 _copies: dict[Path, Path] = {}  # of each folder, by its real path
 
@@ -39,3 +41,25 @@ def import_from(copies: Mapping[Path, Path]) -> None:
 
     sys.path_hooks.insert(0, finder_of_copy)
     sys.path_importer_cache.clear()
+
+
+def refuse_reading(edited: Collection[str]) -> None:
+    """From now on, this process cannot read these configs: they are not those that were submitted.
+
+    A path from the working folder leads to them, and not to their copies.
+    """
+    names = {os.path.basename(path) for path in edited}
+    real = set(map(os.path.realpath, edited))
+
+    def check(event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "open" or isinstance(arguments[0], int) or arguments[2] & os.O_ACCMODE:
+            return
+        path = os.fsdecode(arguments[0])
+        if os.path.basename(path) in names and os.path.realpath(path) in real:
+            raise InputError(
+                f"{path} has been edited since this job was submitted. Submit it again. To be free "
+                "to edit it, pass it as an argument, or open it by a path from __file__."
+            )
+
+    if edited:
+        sys.addaudithook(check)

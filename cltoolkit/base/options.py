@@ -27,15 +27,6 @@ class Section(BaseModel):
         extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True
     )
 
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        """A job that was queued before an upgrade lacks the newer settings."""
-        newer = {
-            name: field.get_default(call_default_factory=True)
-            for name, field in type(self).model_fields.items()
-            if name not in state["__dict__"]
-        }
-        super().__setstate__(state | {"__dict__": state["__dict__"] | newer})
-
 
 class LoaderOptions(Section):
     backend: Literal["auto", "packed", "ffcv", "prefer-ffcv", "torch"] = "auto"
@@ -88,7 +79,7 @@ class TrainOptions(Section):
     parallel: Literal["ddp", "fsdp"] = "ddp"
     activation_checkpointing: bool = False
     world_invariant: bool = False
-    sync_batchnorm: bool = False
+    sync_batchnorm: bool | None = None
     find_unused_parameters: bool = False
     compile: bool = False
     channels_last: bool = False

@@ -16,12 +16,15 @@ from cltoolkit.base.parent import end_with
 
 
 def main() -> None:
-    """`sys.argv` has the parent's process id, the copies as JSON, the script and its arguments."""
+    """`sys.argv` has the parent's process id, the copies and the edited configs as
+    JSON, the script and its arguments."""
     _, parent, copies, script, *arguments = sys.argv
     end_with(int(parent), signal.SIGKILL)  # or it would disturb the next attempt
     sys.argv = [script, *arguments]
     sys.path.insert(0, os.path.dirname(script))
-    frozen.import_from({Path(folder): Path(copy) for folder, copy in json.loads(copies)})
+    trees, edited = json.loads(copies)
+    frozen.import_from({Path(folder): Path(copy) for folder, copy in trees})
+    frozen.refuse_reading(edited)
     # Not runpy, whose __main__ is gone by the time that an exit handler pickles its classes.
     module = sys.modules["__main__"] = ModuleType("__main__")
     module.__file__ = script

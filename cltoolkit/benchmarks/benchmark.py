@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from cltoolkit.base.console import say_once
 from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.base.keys import key_of
 from cltoolkit.base.options import LoaderOptions
@@ -41,6 +40,9 @@ class Benchmark:
     tasks: int | None = None
     backend: str = "auto"
     ffcv: FfcvSetup = NO_SETUP
+    given_labels: Sequence[int] | None = None  # the user's for each of ours, where they differ
+    reuses_labels: bool = False  # each experience numbers its classes from 0 again
+    is_on_validation: bool = False  # its test sets are held out of the training data
 
     def loader_options(self, options: LoaderOptions) -> LoaderOptions:
         """`options`, with this benchmark's backend unless they name one."""
@@ -109,7 +111,7 @@ class Benchmark:
                 yield replace(experience, train=train.take(~held), validation=validation)
 
         benchmark = self._reshaped(split, self.stream.length)
-        return replace(benchmark, all_tests=None) if as_test else benchmark
+        return replace(benchmark, all_tests=None, is_on_validation=True) if as_test else benchmark
 
     def data_incremental(self, size: int, *, shuffle: bool = True, seed: int = 0) -> "Benchmark":
         """Cut each experience into smaller ones, with an evaluation after each.
@@ -170,13 +172,17 @@ def enable_ffcv(
         eval_pipeline: The same for evaluation, in place of its `eval_transform`.
         options: Arguments of `ffcv.Loader`: os_cache, batches_ahead, num_workers or recompile.
     """
-    benchmark.ffcv = FfcvSetup.of(pipeline, eval_pipeline, options)
+    setup = FfcvSetup.of(pipeline, eval_pipeline, options)
     if (pipeline is None) != (eval_pipeline is None):
-        missing, use = ("eval_pipeline", "evaluation") if pipeline else ("pipeline", "training")
-        say_once(
-            f"enable_ffcv has no {missing}, so {use} keeps the benchmark's transform. Check that "
-            f"it scales and normalises as FFCV's operations do, or give {missing} too."
+        missing, other = (
+            ("eval_pipeline", "eval_transform") if pipeline else ("pipeline", "transform")
         )
+        if getattr(benchmark, other) is None:
+            raise InputError(
+                f"enable_ffcv has no {missing}, and the benchmark has no {other}, so training and "
+                f"test images would be scaled differently. Give {missing} too."
+            )
+    benchmark.ffcv = setup
     benchmark.backend = "prefer-ffcv"
     return benchmark
 

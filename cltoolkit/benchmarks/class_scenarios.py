@@ -10,10 +10,11 @@ import numpy as np
 from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.benchmarks.benchmark import Benchmark, permutation, transforms_for
-from cltoolkit.benchmarks.labels import name_of_label, numbered_from_zero, places_of_ids
+from cltoolkit.benchmarks.labels import ids_of, name_of_label, numbered_from_zero, places_of_ids
 from cltoolkit.benchmarks.stream import Experience, Stream
 from cltoolkit.data.adapters import as_images, match_classes
 from cltoolkit.data.images import Images, grouped
+from cltoolkit.data.overlap import refuse_overlap
 from cltoolkit.data.transforms import Transform, Transforms
 
 ClassOrder = Literal["sorted", "random", "pycil"] | Sequence[int]
@@ -53,8 +54,10 @@ def class_incremental(
     """
     train, test = splits(train, test)
     sets = _class_sets(train, experiences, class_order, first_classes, seed)
+    given_labels = ids_of(train)
     if renumber:
-        train, test, sets = _in_order_of_coming(train, test, sets)
+        train, test, sets, order = _in_order_of_coming(train, test, sets)
+        given_labels = order if given_labels is None else [given_labels[n] for n in order]
     homes = _homes(train.targets, sets)
     if not 0 <= blur < 1:
         raise InputError(f"blur is {blur}. It is a share of the samples, from 0 up to 1.")
@@ -73,6 +76,7 @@ def class_incremental(
         *transforms_for(transform, eval_transform, test),
         all_tests=lambda: tests,
         classes=int(np.concatenate(sets).max()) + 1,
+        given_labels=given_labels,
     )
 
 
@@ -195,12 +199,16 @@ def returning_classes(
         *transforms_for(transform, eval_transform, test),
         all_tests=lambda: [test],
         classes=head_width(train),
+        given_labels=ids_of(train),
     )
 
 
 def splits(train: Any, test: Any) -> tuple[Images, Images]:
     """Both splits as `Images`, with classes matched by name where both name them."""
-    train, test = as_images(train), as_images(test)
+    is_one = train is test
+    train = as_images(train)
+    test = train if is_one else as_images(test)
+    refuse_overlap(train, test)
     for name, split in (("training", train), ("test", test)):
         if not len(split):
             raise InputError(f"The {name} data is empty. Give it at least one sample.")
@@ -260,7 +268,7 @@ def _ordered(labels: np.ndarray, order: Any, seed: int) -> np.ndarray:
 
 def _in_order_of_coming(
     train: Images, test: Images, sets: list[np.ndarray]
-) -> tuple[Images, Images, list[np.ndarray]]:
+) -> tuple[Images, Images, list[np.ndarray], list[int]]:
     """Each class keeps its name, or gets its old label for one. Those left out come last."""
     coming = np.concatenate(sets)
     count = max(head_width(train), head_width(test), len(train.names or ()))
@@ -271,7 +279,7 @@ def _in_order_of_coming(
         replace(split, known_targets=new_label[split.targets], names=names)
         for split in (train, test)
     )
-    return train, test, [new_label[labels] for labels in sets]
+    return train, test, [new_label[labels] for labels in sets], old_labels.tolist()
 
 
 def _homes(targets: np.ndarray, sets: list[np.ndarray]) -> np.ndarray:
@@ -330,4 +338,5 @@ def _renumbered(
         all_tests=lambda: tests,
         classes=max(map(len, sets)),
         tasks=len(sets) if with_tasks else None,
+        reuses_labels=True,
     )

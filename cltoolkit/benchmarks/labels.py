@@ -1,4 +1,4 @@
-"""Labels across a benchmark: one for each class name, and none that is a catalogue's id."""
+"""Labels across a benchmark: none of them is a catalogue's id."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -13,38 +13,6 @@ from cltoolkit.data.images import Images
 _LEAST_ID = 1_000_000
 _LEAST_DOUBTFUL = 10_000
 _MOST_OUTPUTS_PER_CLASS = 10
-
-
-class ClassNames:
-    """Gives each name the next free label when it first comes.
-
-    With `by_task`, data that is all of one task is numbered within that task, which has its own
-    head.
-    """
-
-    def __init__(self, by_task: bool) -> None:
-        self._by_task = by_task
-        self._names: dict[int, tuple[str, ...]] = {}
-
-    def match(self, images: Images, where: str) -> Images:
-        if images.names is None or not len(images):
-            return images
-        is_one_task = self._by_task and np.ptp(images.known_tasks) == 0
-        task = max(int(images.known_tasks[0]), 0) if is_one_task else 0
-        known = self._names.get(task, ())
-        if all(own == other for own, other in zip(images.names, known, strict=False)):
-            self._names[task] = max(known, images.names, key=len)
-            return images
-        if images.targets.max() >= len(images.names):  # its labels do not count its names
-            return images
-        earlier = set(known)
-        known += tuple(name for name in dict.fromkeys(images.names) if name not in earlier)
-        self._names[task] = known
-        label_of = {name: label for label, name in enumerate(known)}
-        labels = np.array([label_of[name] for name in images.names])
-        moved = images.names[np.argmax(labels != np.arange(len(labels)))]
-        say(f"Classes are matched by name, so {moved!r} in {where} is label {label_of[moved]}.")
-        return replace(images, known_targets=labels[images.targets], names=known)
 
 
 class _Ids(tuple[str, ...]):
@@ -77,6 +45,11 @@ def numbered_from_zero(train: Images, test: Images) -> tuple[Images, Images]:
         for split in (train, test)
     )
     return train, test
+
+
+def ids_of(images: Images) -> list[int] | None:
+    """The id behind each label, if `numbered_from_zero` has numbered them."""
+    return list(map(int, images.names)) if isinstance(images.names, _Ids) else None
 
 
 def places_of_ids(labels: Iterable[int], images: Images) -> Iterable[int]:

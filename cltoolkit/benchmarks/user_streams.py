@@ -11,13 +11,15 @@ from torch.utils.data import IterableDataset
 from cltoolkit.base.console import say_once
 from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.benchmarks.benchmark import Benchmark, transforms_for
-from cltoolkit.benchmarks.labels import ClassNames, refuse_ids
+from cltoolkit.benchmarks.labels import refuse_ids
 from cltoolkit.benchmarks.stream import Experience, Stream
 from cltoolkit.data.adapters import as_images, from_arrays, is_list_of_datasets
+from cltoolkit.data.class_names import ClassNames
 from cltoolkit.data.dataset_source import DatasetSource, Probe
 from cltoolkit.data.decoding import as_pixels
 from cltoolkit.data.images import Images
 from cltoolkit.data.items import as_item, whole
+from cltoolkit.data.overlap import refuse_overlap
 from cltoolkit.data.transforms import Transform, Transforms
 
 
@@ -95,10 +97,16 @@ def from_stream(
 
     return Benchmark(
         Stream(build, length, keep_past),
-        *transforms_for(transform, eval_transform, tests[0] if tests else None),
+        *transforms_for(transform, eval_transform, tests[0] if tests else _first_test(experiences)),
         all_tests=(lambda: tests) if tests else None,
         classes=classes,
     )
+
+
+def _first_test(experiences: Any) -> Images | None:
+    """Where the pairs are listed. A lazy stream is not built before it is needed."""
+    first: Any = experiences[0] if isinstance(experiences, list | tuple) and experiences else None
+    return as_images(first[1]) if _is_pair(first) and len(first[1]) else None
 
 
 def _refuse_empty_tests(experiences: Iterable[Any]) -> None:
@@ -131,6 +139,8 @@ class _Experiences(Iterator[Experience]):
             experience = self._make(self._number, given)
         except StopIteration as error:
             raise RuntimeError(f"Experience {self._number} raised StopIteration.") from error
+        if experience.test is not None:
+            refuse_overlap(experience.train, experience.test)
         trains = _users_sources(experience.train)
         train = given[0] if _is_pair(given) else given
         if trains and train is self._last() and trains == self._trains:

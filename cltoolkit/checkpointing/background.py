@@ -39,7 +39,8 @@ class Background:
                 return in_a_room(tensor.detach())
             if not devices.is_dense(tensor):
                 return devices.as_leaf(tensor.detach().to("cpu", copy=True), tensor)
-            memory = tensor.device, tensor.untyped_storage().data_ptr(), tensor.dtype
+            storage = tensor.untyped_storage()  # two of one array may start at the same address
+            memory = tensor.device, storage.data_ptr(), storage.nbytes(), tensor.dtype
             if memory not in storages:
                 storages[memory] = in_a_room(devices.bytes_under(tensor)).untyped_storage()
             return devices.over(storages[memory], tensor)

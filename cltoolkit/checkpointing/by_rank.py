@@ -3,7 +3,6 @@
 from typing import Any
 
 from cltoolkit import distributed
-from cltoolkit.base.console import say_once
 from cltoolkit.base.errors import InputError
 from cltoolkit.checkpointing import single, values
 from cltoolkit.parallel import sharded
@@ -54,8 +53,9 @@ def own_entries(saved: list[Sections], sections: int, shared_by_design: int) -> 
         return saved[distributed.rank()]
     lost = [key for rank in saved[:1] for part in rank[shared_by_design:] for key in part]
     if lost:
-        say_once(
-            f"The state of {lost[0]} differed between the {len(saved)} ranks that saved it. All "
-            f"{distributed.world_size()} ranks go on from rank 0's."
+        raise InputError(
+            f"The attribute {lost[0].partition('.')[2]} differs between the {len(saved)} ranks "
+            f"that saved this run, so {distributed.world_size()} cannot go on from it. Resume on "
+            f"{len(saved)}. For any number, keep in it what all ranks share, as from rows.gathered."
         )
     return [{} for _ in range(sections)]

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from cltoolkit.base import secrets
 from cltoolkit.base.errors import InputError
 from cltoolkit.checkpointing import modules, values
 from cltoolkit.checkpointing.devices import Placer
@@ -45,6 +46,14 @@ def held_by(owner: Callback) -> Iterator[tuple[str, Any]]:
 
 def _attributes(owner: Callback) -> dict[str, Any]:
     return {name: value for name, value in vars(owner).items() if name not in _BOOKKEEPING}
+
+
+def _is_given_secret(owner: Callback, name: str, value: Any) -> bool:
+    """The constructor sets it again, so no checkpoint needs to hold it."""
+    if not isinstance(value, str):
+        return False
+    given = any(v is value and secrets.is_secret(k, v) for k, v in owner._arguments.items())
+    return given or secrets.is_secret(name, value)
 
 
 def _is_record(value: Any) -> bool:
@@ -110,7 +119,10 @@ class Owners:
         changes = []
         for number, owner in enumerate(self._owners):
             packer = Packer(lambda *_: KEPT)
-            packed = {name: packer.pack(v, name) for name, v in _attributes(owner).items()}
+            own = [
+                item for item in _attributes(owner).items() if not _is_given_secret(owner, *item)
+            ]
+            packed = {name: packer.pack(value, name) for name, value in own}
             now = {name: tree for name, tree in packed.items() if _is_numbers(tree)}
             before = self._numbers[number]
             changed = {name: tree for name, tree in now.items() if before.get(name) != tree}
@@ -131,7 +143,11 @@ class Owners:
 
         def pack_owner(owner: Callback) -> Attributes:
             given.update(id(value) for value in owner._arguments.values())
-            named = _attributes(owner).items()
+            named = [
+                (key, value)
+                for key, value in _attributes(owner).items()
+                if not _is_given_secret(owner, key, value)
+            ]
             return {key: packer.pack(v, f"{type(owner).__name__}.{key}") for key, v in named}
 
         def fallback(value: Any, name: str) -> Packed:
@@ -229,7 +245,6 @@ class Owners:
         def load_owner(owner: Callback, attributes: Attributes) -> None:
             given.update(id(value) for value in owner._arguments.values())
             own = vars(owner)
-            own.update(owner._if_not_saved)
             for key, packed in attributes.items():
                 own[key] = unpacker.unpack(packed, own.get(key), f"{type(owner).__name__}.{key}")
 

@@ -129,6 +129,8 @@ def filled(state: State, folder: Path, device: torch.device, as_shards: bool) ->
         return state
     from torch.distributed import checkpoint, tensor
 
+    from cltoolkit.checkpointing.shard_index import Reader
+
     mesh = sharded.mesh_on(device) if as_shards else None
 
     def empty(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
@@ -143,7 +145,7 @@ def filled(state: State, folder: Path, device: torch.device, as_shards: bool) ->
             raise not_shared(folder.parent)
         own = {key: empty(shape, dtype) for key, (shape, dtype) in part["tensors"].items()}
         with warnings.catch_warnings(action="ignore"):  # that it reads with no other rank
-            checkpoint.load(own, checkpoint_id=folder / name, no_dist=True)
+            checkpoint.load(own, storage_reader=Reader(folder / name), no_dist=True)
         found |= {f"{name}/{key}": value for key, value in own.items()}
         heartbeat.beat()
     return pytree.tree_map_only(str, lambda text: found.get(text, text), state)

@@ -4,6 +4,7 @@ Each node is (kind, content). What is no plain data goes to a fallback that the 
 """
 
 import copy
+import dataclasses
 import enum
 import random
 import sys
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import xxhash
+from torch.optim.lr_scheduler import LRScheduler
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.checkpointing.devices import Placer
@@ -184,11 +186,21 @@ class Unpacker:
 
     def _fields(self, kind: str, fields: dict[str, Packed], present: Any, name: str) -> Any:
         if not is_of_class(present, kind):
-            present = object.__new__(find_class(kind, object, name))
+            found = find_class(kind, object, name)
+            if not (dataclasses.is_dataclass(found) or issubclass(found, LRScheduler)):
+                raise _not_saved_by_us(name, kind)
+            present = object.__new__(found)
         own = vars(present)
         for key, part in fields.items():
             own[key] = self.unpack(part, own.get(key), f"{name}.{key}")
         return present
+
+
+def _not_saved_by_us(name: str, kind: str) -> InputError:
+    return InputError(
+        f"The checkpoint asks for a {kind} as {name}, which cltoolkit never saves. Remove it, or "
+        "restore it from a copy."
+    )
 
 
 def _tensor(saved: torch.Tensor, present: Any) -> torch.Tensor:
@@ -226,7 +238,7 @@ def _generator(kind: str, state: Any, present: Any) -> Any:
         plain = present if isinstance(present, random.Random) else random.Random()
         plain.setstate(state)
         return plain
-    bits = getattr(np.random, state["bit_generator"])()
+    bits = find_class(f"numpy.random:{state['bit_generator']}", np.random.BitGenerator, kind)()
     if kind.endswith("RandomState"):
         legacy = present if is_of_class(present, kind) else np.random.RandomState(bits)
         legacy.set_state(state)

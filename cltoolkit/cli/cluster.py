@@ -102,10 +102,18 @@ def upload(folder: Folder) -> None:
     from cltoolkit.recording import wandb_logging
 
     path = files.expand(folder)
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder. Give the output folder of a run or a sweep.")
     logged = [run for run in run_folders(path) if (run / "wandb").is_dir()]
+    problems = []
     for run in logged or [path]:
-        wandb_logging.upload(run)
-        print(f"Uploaded: {run}")
+        try:
+            wandb_logging.upload(run)
+            print(f"Uploaded: {run}")
+        except InputError as error:
+            problems.append(str(error))
+    if problems:
+        raise InputError("\n".join(problems))
 
 
 def print_status(runs: "list[RunStatus]") -> None:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from cltoolkit.base.console import say_once
 from cltoolkit.base.errors import InputError
+from cltoolkit.data.class_names import matched
 from cltoolkit.data.dataset_source import DatasetSource
 from cltoolkit.data.file_source import FileSource
 from cltoolkit.data.images import Images, as_labels, join
@@ -61,7 +61,9 @@ def from_arrays(x: Any, y: Any, classes: Iterable[str] | None = None) -> Images:
 
 
 def concat(datasets: Iterable[Any]) -> Images:
-    """Join datasets into one, in order. No pixel is copied, and labels keep their numbers.
+    """Join datasets into one, in order. No pixel is copied.
+
+    Classes that have names are matched by name. Other labels keep their numbers.
 
     Args:
         datasets: `Images`, or map-style torch datasets.
@@ -69,23 +71,7 @@ def concat(datasets: Iterable[Any]) -> Images:
     parts = [as_images(dataset) for dataset in datasets]
     if not parts:
         raise InputError("concat needs at least one dataset.")
-    warn_of_clashing_names(parts)
-    return join(parts)
-
-
-def warn_of_clashing_names(parts: Sequence[Images]) -> None:
-    """Folders are numbered each on its own, so one label may stand for two classes."""
-    name_of: dict[tuple[int, int], str] = {}
-    for part in parts:
-        task = int(part.known_tasks.max(initial=0))  # tasks have a head each
-        for label, name in enumerate(part.names or ()):
-            if name_of.setdefault((task, label), name) != name:
-                say_once(
-                    f"The label {label} is {name_of[task, label]!r} in one dataset and {name!r} "
-                    "in another, and they are joined with their labels as they are. Unless those "
-                    "are one class, number them alike with relabel."
-                )
-                return
+    return join(matched(parts))
 
 
 def as_images(dataset: Any) -> Images:

@@ -12,12 +12,8 @@ import torch
 from numba.core.compiler_lock import global_compiler_lock
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.beton_writer import for_ffcv, write_file, write_images
-from cltoolkit.data.records import Sample
+from cltoolkit.data.beton_writer import for_ffcv, write_images
 from cltoolkit.data.segments import INDEX_COLUMNS, Container, Contents
-
-# In a segment of the first release, these fields follow the image's bytes.
-_FACTS = ("height", "width", "channels", "kind", "checksum", "name", "stamp")
 
 
 @cache
@@ -72,13 +68,11 @@ def _read_labels(path: Path) -> np.ndarray:
     return open_file(path).metadata["f1"]
 
 
-def _write_released(path: Path, contents: Contents) -> None:
-    def values_of(row: int, sample: Sample, offset: int) -> tuple[Any, ...]:
-        return (offset, sample.data.size), *sample[1:], *contents.keys[row]
-
-    kinds = load_ffcv().fields
-    fields = {"image": kinds.BytesField()} | {name: kinds.IntField() for name in _FACTS}
-    write_file(path, fields, contents.samples, len(contents.keys), values_of)
+def _refuse_to_write(path: Path, contents: Contents) -> None:
+    raise InputError(
+        f"{path.parent} is a store in an older format, and lacks some images. Delete it, and "
+        "a standard file is written."
+    )
 
 
 def _read_released_index(path: Path) -> np.ndarray:
@@ -96,5 +90,5 @@ STANDARD = Container(
     as_stored=for_ffcv,
     read_labels=_read_labels,
 )
-# The first release's. No new store is made of these, but one that exists is kept current.
-RELEASED = Container(".beton", ".beton", _write_released, _read_released_index)
+# Of format 1. It is only read.
+RELEASED = Container(".beton", ".beton", _refuse_to_write, _read_released_index)

@@ -34,6 +34,7 @@ def load(
     test_fraction: float = 0.2,
     seed: int = 0,
     run: int = 0,
+    nested: bool = False,
     grey: bool = False,
     skip_bad: bool = False,
     cache_dir: Location | None = None,
@@ -51,6 +52,8 @@ def load(
             there is no test set.
         seed: Picks the images that are held out.
         run: For CORe50: which of its ten orders to read, from 0.
+        nested: For "image-folder": whether the top folders are the classes, though all have the
+            same subfolders.
         grey: Whether your own image files come out with one channel, and not as RGB.
         skip_bad: Whether to leave out image files that do not decode.
         cache_dir: The folder that keeps downloads and indexes. By default it is `CLTOOLKIT_CACHE`,
@@ -78,7 +81,7 @@ def load(
         raise InputError(f"{name} reads your files. Give its folder as root.")
     if name == "image-folder":
         return published.folder_splits(
-            root, test_fraction=test_fraction, seed=seed, grey=grey, **checks
+            root, test_fraction=test_fraction, seed=seed, nested=nested, grey=grey, **checks
         )
     if name == "tar":
         read = partial(tar.from_tar, grey=grey, **checks, **args)

@@ -136,15 +136,11 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 
 def _upright(image: Image.Image, channels: int) -> Image.Image:
     image.load()
+    white = _white_of(image) if image.mode.startswith(("I", "F")) else None
     if (turn := _turn(image)) is not None:
         image = image.transpose(turn)
-    if image.mode.startswith(("I", "F")):  # Pillow would clip deep greys at 255, not scale them
-        values = np.asarray(image, np.float32)
-        # 32-bit modes have no fixed white. Take the first usual one that no pixel exceeds.
-        whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
-        brightest = values.max(where=np.isfinite(values), initial=0)
-        white = next((white for white in whites if brightest <= white), 2**31)
-        scaled = np.nan_to_num(values * (255 / white))
+    if white is not None:  # Pillow would clip deep greys at 255, not scale them
+        scaled = np.nan_to_num(np.asarray(image, np.float32) * (255 / white))
         image = Image.fromarray(np.rint(scaled.clip(0, 255)).astype(np.uint8))
     elif image.has_transparency_data:  # as viewers show it; hidden pixels can be any colour
         white_sheet = Image.new("RGBA", image.size, "white")
@@ -152,6 +148,20 @@ def _upright(image: Image.Image, channels: int) -> Image.Image:
     elif image.mode == "LAB":
         image = image.convert("RGB")
     return image.convert("RGB" if channels == 3 else "L")
+
+
+def _white_of(image: Image.Image) -> int:
+    """What the file's format says is white. Judged by its pixels, each file would have its own."""
+    bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
+        return 2**bits - 1
+    values = np.nan_to_num(np.asarray(image), posinf=0, neginf=0)
+    if image.mode == "F" and values.min() >= 0 and values.max() <= 1:
+        return 1
+    raise ValueError(
+        f"it holds 32-bit or signed values from {values.min():g} to {values.max():g}, and nothing "
+        "says which is white. Scale all such files alike, to 16 bits or to floats from 0 to 1"
+    )
 
 
 def _as_array(image: Image.Image) -> np.ndarray:
@@ -164,7 +174,7 @@ def pixels_of(sample: Sample) -> np.ndarray:
         return sample.data.reshape(sample.height, sample.width, sample.channels)
     try:
         return _as_array(_upright(_open(sample.data), sample.channels))
-    except (OSError, SyntaxError) as error:
+    except (OSError, SyntaxError, ValueError) as error:
         raise InputError(
             f"A stored image no longer decodes ({error}). Write its .beton file again, or delete "
             "the store from the cache folder."

@@ -1,7 +1,6 @@
 """Datasets from a list of image paths and labels: `path label` text, CSV or TSV."""
 
 import csv
-import logging
 import os
 import re
 import unicodedata
@@ -14,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 
 from cltoolkit.base import files
-from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError
 from cltoolkit.data.folders import SUFFIXES, Location, from_files
 from cltoolkit.data.images import Images
@@ -213,10 +211,9 @@ def _entries(listing: Path, lines: list[str], layout: _Layout) -> Iterator[tuple
             splits.add(cells[split_column].lower())
         yield number, name.replace("\\", "/"), label
     if len(splits & SPLITS) > 1:
-        say(
-            f"{listing} has the splits {' and '.join(sorted(splits & SPLITS))}, and all of its "
-            "rows are read as one set. Give each split a list of its own.",
-            logging.WARNING,
+        raise InputError(
+            f"{listing} has the splits {' and '.join(sorted(splits & SPLITS))}, which would be "
+            "read as one set. Give each split a list of its own, or remove that column."
         )
 
 

@@ -1,7 +1,7 @@
 """The source for image files: class folders, file lists and the published layouts."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, cached_property
@@ -168,6 +168,14 @@ class FileSource(Source):
             if earlier.kind != RAW and self.path(row).read_bytes() == earlier.data.tobytes():
                 return True
         return super().is_stored_as(row, earlier, encoding)
+
+    @cached_property
+    def is_below_root(self) -> bool:
+        """Whether no name is absolute, or leads upwards."""
+        return b"../" not in self._names.tobytes() and ord("/") not in self._names[self._ends[:-1]]
+
+    def files(self) -> Iterable[Path]:
+        return map(self.path, range(self.size))
 
     def file_names(self) -> dict[str, np.ndarray]:
         return {"names": self._names, "name_ends": self._ends}

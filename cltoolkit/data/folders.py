@@ -32,6 +32,7 @@ _CHECK_BLOCK = 1024
 def image_folder(
     path: Location,
     *,
+    nested: bool = False,
     grey: bool = False,
     skip_bad: bool = False,
     cache_dir: Location | None = None,
@@ -40,6 +41,7 @@ def image_folder(
 
     Args:
         path: The folder. Images may lie at any depth in their class's subfolder.
+        nested: Whether the top folders are the classes, though all have the same subfolders.
         grey: Whether the images come out with one channel, and not as RGB.
         skip_bad: Whether to check every image first, and leave out those that do not decode.
         cache_dir: The folder that keeps the result of that check. By default it is
@@ -57,7 +59,8 @@ def image_folder(
             f"{root} has no subfolder with images. Put each class in a folder of its own, as in "
             f"{root / 'cat' / '001.jpg'}."
         )
-    _warn_of_classes_below(root, found)
+    if not nested:
+        _refuse_classes_below(root, found)
     return from_files(
         root,
         [name for members in found.values() for name in members],
@@ -95,7 +98,7 @@ def from_files(
     return images
 
 
-def _warn_of_classes_below(root: Path, found: dict[str, list[str]]) -> None:
+def _refuse_classes_below(root: Path, found: dict[str, list[str]]) -> None:
     """One folder, or several with the same subfolders, may well be no classes."""
     inner = []
     for members in found.values():
@@ -103,11 +106,11 @@ def _warn_of_classes_below(root: Path, found: dict[str, list[str]]) -> None:
         inner.append({names[1] if len(names) == 3 else None for names in parts})
         if None in inner[-1] or len(inner[-1]) < 2 or inner[-1] != inner[0]:
             return
-    say(
-        f"The classes of {root} are taken to be {', '.join(list(found)[:5])}, though all images "
-        f"lie in {len(inner[0])} folders below. If those are the classes, give "
-        f"{root / next(iter(found))} as the root.",
-        logging.WARNING,
+    raise InputError(
+        f"The classes of {root} would be {', '.join(list(found)[:5])}, but all images lie in the "
+        f"same {len(inner[0])} folders below. If those are the classes, give "
+        f"{root / next(iter(found))} as the root. If not, set benchmark.nested = true (nested=True "
+        "in Python)."
     )
 
 

@@ -1,6 +1,5 @@
 """The labels of a file list: which are missing, which are one class, and each one's number."""
 
-import logging
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -9,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError
 
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)*|\.\d+)([eE][+-]?\d+)?")
 SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev", "eval"}
 
+_CLASS_OR_NONE = (
+    "may mean no label. If so, remove the line. If it is a class, give it another name."
+)
 _MAX_LABEL = 2**31 - 1
 _GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}|.*[.,].*[.,].*")
 _INVISIBLE = re.compile("[\u200b\u2060\ufeff]")
@@ -43,9 +44,6 @@ class _Column(NamedTuple):
 
     def refusal(self, label: str, problem: str) -> InputError:
         return InputError(self.about(label, problem))
-
-    def warn(self, label: str, problem: str) -> None:
-        say(self.about(label, problem), logging.WARNING)
 
 
 def number_labels(
@@ -94,10 +92,10 @@ def _values(column: _Column, labels: list[str]) -> dict[str, int]:
         target_of[label] = int(value)
         spelling = re.sub(r"[.,]0*$", "", label)
         if (first := spellings.setdefault(int(value), spelling)) != spelling:
-            column.warn(
+            raise column.refusal(
                 label,
-                f"is the same number as {first!r}, so they are one class. If they are two, give "
-                "the classes names.",
+                f"is the same number as {first!r}. If they are one class, write it one way. If "
+                "they are two, give the classes names.",
             )
     return target_of
 
@@ -108,9 +106,9 @@ def _check_marks(column: _Column, labels: list[str]) -> None:
         if _BLANK_MARK.fullmatch(label) and any(map(str.isalnum, "".join(labels))):
             if not is_alphabet:
                 raise column.refusal(label, "marks a missing value. Give one, or remove the line.")
-            column.warn(label, "is taken for a class. If it means no label, remove the line.")
-        elif label.casefold() in _DOUBTFUL:
-            column.warn(label, "is taken for a class. If it means no label, remove the line.")
+            raise column.refusal(label, _CLASS_OR_NONE)
+        if label.casefold() in _DOUBTFUL:
+            raise column.refusal(label, _CLASS_OR_NONE)
 
 
 def _check_last_words(column: _Column, labels: list[str]) -> None:
@@ -126,7 +124,7 @@ def _check_last_words(column: _Column, labels: list[str]) -> None:
     if is_column:
         raise column.refusal((held_out or splits)[0], f"ends in a third column. {remedy}")
     if all(ends.values()) and len({end[0] for end in ends.values()}) < len(labels):
-        column.warn(labels[0], f"is one name, though its last word may be a column. {remedy}")
+        raise column.refusal(labels[0], f"may be one name, or end in a third column. {remedy}")
 
 
 def _names(column: _Column, labels: list[str]) -> dict[str, str]:
@@ -140,8 +138,10 @@ def _names(column: _Column, labels: list[str]) -> dict[str, str]:
         name_of[label] = name
         first = spellings.setdefault(_folded(name).casefold().rstrip(".,;"), name)
         if first != name and _folded(first) == _folded(name):
-            column.warn(label, f"looks like {first!r}, but is another class. If not, use one.")
-        elif first != name and len(name) > 1:  # in an alphabet, a and A are two classes
+            raise column.refusal(
+                label, f"looks like {first!r}. Use one, or set them further apart."
+            )
+        if first != name and len(name) > 1:  # in an alphabet, a and A are two classes
             raise column.refusal(
                 label, f"differs from {first!r} only in case or punctuation. Use one."
             )

@@ -6,7 +6,6 @@ the rest are found where they already are. Nothing good is ever deleted or repla
 can tell whether a job on another machine reads it.
 """
 
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from cltoolkit.base import files
-from cltoolkit.base.console import log, progress_bar, say
+from cltoolkit.base import files, privacy
+from cltoolkit.base.console import log, progress_bar
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
 from cltoolkit.base.threads import in_order
@@ -100,6 +99,7 @@ class Packer:
 
     def _build(self, source: Source, keys: np.ndarray, path: Path) -> None:
         folder = path.parent
+        privacy.narrow(folder, source.files())
         files.remove_partial_files(folder)
         inventory = Inventory(folder, self.container, keys)
         if source.lies_in_files:
@@ -182,7 +182,7 @@ class Packer:
 
 
 def _opened(view: View) -> Store:
-    """Every run on what is left of a source says so, until the fuller view is deleted."""
+    """What is left of a source is refused, until the fuller view is deleted."""
     lost = {
         view.path.parent / name: found
         for name, found in view.facts["vanished"].items()
@@ -190,12 +190,11 @@ def _opened(view: View) -> Store:
     }
     if lost:
         fullest = max(lost, key=lambda path: lost[path]["count"])
-        say(
+        raise InputError(
             f"{lost[fullest]['count']:,} files have vanished from {view.facts['source']} since it "
-            f"was packed, such as {lost[fullest]['example']}. This run has the {len(view):,} that "
-            f"are there now. To train on all, use cltoolkit.data.from_store({str(fullest)!r}). If "
-            f"they were removed on purpose, delete {' and '.join(map(str, lost))}.",
-            logging.WARNING,
+            f"was packed, such as {lost[fullest]['example']}. To train on all, use "
+            f"cltoolkit.data.from_store({str(fullest)!r}). To train on the {len(view):,} that are "
+            f"left, delete {' and '.join(map(str, lost))}."
         )
     store = view.store()
     store.can_be_packed_again = True

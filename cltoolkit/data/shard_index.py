@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from cltoolkit.base import files, heartbeat
+from cltoolkit.base import files, heartbeat, privacy
 from cltoolkit.base.console import say_once
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
@@ -156,6 +156,7 @@ class Indexer:
 
         def write(path: Path) -> str:
             with path.open("wb") as file:
+                privacy.narrow(path, [shard])
 
                 def keep(image: bytes) -> int:
                     offset = file.tell()

@@ -172,7 +172,7 @@ def _expand(place: Location, suffixes: tuple[str, ...], cache: Path) -> list[Pat
     if not found:
         raise InputError(f"There is no {suffixes[0]} file at {path}. Check the path.")
     found.sort()
-    say_if_vanished(str(path), found, cache)
+    refuse_if_vanished(str(path), found, cache)
     return found
 
 
@@ -180,7 +180,7 @@ def is_shard(name: str, suffixes: tuple[str, ...]) -> bool:
     return name.lower().endswith(suffixes) and not name.startswith(".")
 
 
-def say_if_vanished(pattern: str, shards: list[Path], cache: Path) -> None:
+def refuse_if_vanished(pattern: str, shards: list[Path], cache: Path) -> None:
     """A pattern finds what a purge has left, so all that it has ever found is remembered."""
     memory = cache / f"shards_{key_of(pattern):016x}.json"
     earlier: Any = []
@@ -189,11 +189,10 @@ def say_if_vanished(pattern: str, shards: list[Path], cache: Path) -> None:
     present = set(map(str, shards))
     lost = [name for name in earlier if name not in present and not os.path.exists(name)]
     if lost:
-        say(
+        raise InputError(
             f"{len(lost):,} shards have vanished from {pattern} since it was indexed, such as "
-            f"{lost[0]}. This run has the {len(shards):,} that are there now. If they were removed "
-            f"on purpose, delete {memory}.",
-            logging.WARNING,
+            f"{lost[0]}. Restore them. To train on the {len(shards):,} that are left, delete "
+            f"{memory}."
         )
     if not present.issubset(earlier):
         with suppress(OSError):  # indexing says that the cache cannot be written

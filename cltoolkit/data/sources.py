@@ -5,9 +5,9 @@
 
 import itertools
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, cached_property
-from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -163,6 +163,10 @@ class Source:
             sample = Sample.raw(pixels_of(sample))
         return sample[1:] == earlier[1:] and np.array_equal(sample.data, earlier.data)
 
+    def files(self) -> Iterable[Path] | None:
+        """Those that it reads, whose rights its copies get. None if they are not known."""
+        return None if self.store is None else self.store.paths
+
     def file_names(self) -> dict[str, np.ndarray]:
         """If each row is a file: `names`, their bytes end to end, and `name_ends`, [N + 1]."""
         return {}
@@ -243,13 +247,3 @@ class CopySource(Source):
 
     def copy_of(self, row: int, encoding: Encoding) -> Sample | Item:
         return self.samples[row]
-
-
-# Pickles of the first release name these classes here.
-_MOVED = {"FileSource": "file_source", "DatasetSource": "dataset_source"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MOVED:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"cltoolkit.data.{_MOVED[name]}"), name)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cltoolkit.base import files
+from cltoolkit.base import files, privacy
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
 from cltoolkit.data.sealed import Damaged, check_space, checksum_of
@@ -16,6 +16,7 @@ def staged(store: Store, folder: Path) -> Store:
     """
     checksums = store.checksums or [None] * len(store.paths)
     try:
+        folder = privacy.own_folder(folder)
         copies = [folder / _name(*pair) for pair in zip(store.paths, checksums, strict=True)]
         with files.locked(folder / "lock"):
             files.remove_partial_files(folder)

@@ -15,9 +15,6 @@ SEGMENT = COLUMNS  # a table row is a record with an offset for its address, the
 
 
 class Store:
-    # The defaults are for pickles of the first release.
-    checksums: Sequence[str | None] = ()  # of each path, where one is known
-    view: Path | None = None  # what `from_store` takes, if this store has its labels
     can_be_packed_again = False  # its source is at hand, and its files are ours
     _exceeds_memory = False
 

@@ -1,6 +1,5 @@
 """`from_store`: a packed store as a dataset, with no need of the files that it was packed from."""
 
-import logging
 import os
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cltoolkit.base import files
-from cltoolkit.base.console import say, say_once
+from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError
 from cltoolkit.data import sealed
 from cltoolkit.data.decoding import Encoding
@@ -50,10 +49,10 @@ class StoreSource(Source):
 
     def is_read_in_place(self, encoding: Encoding) -> bool:
         packed = Encoding(*self.view.facts["encoding"])
-        if encoding not in (packed, Encoding()):
-            say_once(
-                f"{self.title} is read as it was packed, with store = {packed.store!r} and "
-                f"max_side = {packed.max_side}. loader.store and loader.max_side do not change it."
+        if encoding.max_side not in (None, packed.max_side):
+            raise InputError(
+                f"{self.title} is read as it was packed, with max_side = {packed.max_side}. Leave "
+                "loader.max_side out, or pack its source again."
             )
         return True
 
@@ -105,11 +104,9 @@ def _fullest_view(folder: Path) -> View:
     if others:
         say(f"{folder} has {len(views)} states of its source. The fullest is {fullest.path.name}.")
     if rivals := [view.path.name for view in others if _is_labelled_otherwise(view, fullest)]:
-        say(
-            f"The images in {folder} have been loaded with different labels. This run has the "
-            f"newest, from {fullest.path.name}. For others, give the path of "
-            f"{' or '.join(rivals)}.",
-            logging.WARNING,
+        raise InputError(
+            f"The images in {folder} have been loaded with different labels. Give the path of one "
+            f"of its views: {', '.join([fullest.path.name, *rivals])}. The first is the newest."
         )
     return fullest
 

@@ -1,7 +1,8 @@
 """Reading and running users' torchvision transforms, v1 or v2."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -40,6 +41,19 @@ _OPTIONAL = {
     *("RandomChannelPermutation", "JPEG", "RandomApply"),
     *("RandAugment", "AutoAugment", "TrivialAugmentWide", "AugMix"),
 }
+# Those among them whose parameters may leave nothing to chance, with the attributes that hold their
+# ranges, and the value in each that changes nothing.
+_RANGES: dict[str, dict[str, Any]] = {
+    **{name: {} for name in ("RandomHorizontalFlip", "RandomVerticalFlip", "RandomGrayscale")},
+    **{name: {} for name in ("RandomInvert", "RandomPosterize", "RandomSolarize")},
+    **{name: {} for name in ("RandomAdjustSharpness", "RandomAutocontrast", "RandomEqualize")},
+    "RandomRotation": {"degrees": 0},
+    "RandomAffine": {"degrees": 0, "scale": 1},
+    "ColorJitter": {"brightness": 1, "contrast": 1, "saturation": 1, "hue": 0},
+    "GaussianBlur": {"sigma": None},
+    "JPEG": {"quality": None},
+}
+_MOVES = re.compile("Flip|Crop|Pad|Rotation|Affine|Perspective|Elastic|Aug|Zoom|Mix")
 CENTER_CROP_SHARE = 0.875  # 224 of 256
 _TRIALS = 8  # runs of a transform, to see what it does only at times
 
@@ -91,8 +105,16 @@ def starts_as_tensor(steps: Sequence[Any]) -> bool:
 
 
 def is_fixed(transform: Transform | None) -> bool:
-    """Whether it is sure to draw nothing at random."""
-    return all(name_of(step) in _FIXED for step in steps_of(transform))
+    """Whether it is sure to do the same to an image each time."""
+    return all(name_of(step) in _FIXED or _is_constant(step) for step in steps_of(transform))
+
+
+def moves_pixels(step: Any) -> bool:
+    """Whether a stock step may take a pixel to another place. A plain resize keeps the layout."""
+    name = library_name(step)
+    if name in ("RandomApply", "RandomChoice", "RandomOrder", "Compose"):
+        return any(map(moves_pixels, step.transforms))
+    return name is not None and bool(_MOVES.search(name))
 
 
 def run(steps: Sequence[Any], x: Any) -> Any:
@@ -110,28 +132,22 @@ class PixelSteps:
     def __init__(self, steps: Sequence[Any]) -> None:
         self.steps = steps
         self._conversion = _first_conversion(steps)
-        self._chosen: dict[Form | None, list[Form]] = {}
+        self._chosen: dict[Form | None, Form] = {}
 
     def __call__(self, pixels: np.ndarray, given: Form | None) -> Any:
         """`given` is the form in which the user's dataset gave the image."""
-        *failing, form = self._chosen.get(given) or self._choose(pixels, given)
-        for other in failing:
-            with suppress(TypeError, AttributeError, ValueError):
-                run(self.steps, other(pixels))
+        form = self._chosen.get(given) or self._choose(pixels, given)
         return as_tensor(run(self.steps, form(pixels)))
 
-    def _choose(self, pixels: np.ndarray, given: Form | None) -> list[Form]:
+    def _choose(self, pixels: np.ndarray, given: Form | None) -> Form:
         """Once, not for each sample: a second try after a failure would favour other draws."""
         usual = forms.tensor if self._conversion in _TENSORS_ONLY else forms.pil
         first = given if given and self._depends_on_form(pixels, given) else usual
         for form in dict.fromkeys([first, usual, forms.pil, forms.tensor, forms.array]):
             if not any(self._failures(pixels, form)):
-                # The first release tried PIL before a tensor. Its runs keep the draws after that.
-                tried_pil = form is forms.tensor and self._conversion is None
-                tried_pil = tried_pil and all(self._failures(pixels, forms.pil))
-                self._chosen[given] = [forms.pil, form] if tried_pil else [form]
-                return self._chosen[given]
-        return [given or usual]  # whose error the user should see
+                self._chosen[given] = form
+                return form
+        return given or usual  # whose error the user should see
 
     def _depends_on_form(self, pixels: np.ndarray, given: Form) -> bool:
         """Whether code of the user's must see the image as the dataset gave it."""
@@ -173,17 +189,25 @@ def without_augmentation(transform: Transform | None, examples: Images | None) -
     from torchvision.transforms import v2
 
     kept: list[Any] = []
-    for step in steps:
+    for step in _without_certain_wrappers(steps):
         name = name_of(step)
-        if name == "RandomResizedCrop":
+        if _is_constant(step):
+            kept.append(step)
+        elif name == "RandomResizedCrop":
             side = round(max(step.size) / CENTER_CROP_SHARE)
             kept += [v2.Resize(side, step.interpolation), v2.CenterCrop(step.size)]
         elif name == "RandomCrop":
             kept.append(v2.CenterCrop(step.size))
         elif name not in _OPTIONAL:
             kept.append(step)
-    unknown = [step for step in kept if name_of(step) not in _FIXED]
-    if unknown and (not examples or _draws_at_random(kept, examples)):
+        elif _never_gives_the_plain_image(step):
+            raise InputError(
+                f"The transform's step {name} never leaves an image as it is, so test images "
+                "without it would be unlike all training images. Pass eval_transform."
+            )
+    varying = [step for step in kept if not _is_constant(step)]
+    unknown = [step for step in varying if name_of(step) not in _FIXED]
+    if unknown and (not examples or _draws_at_random(varying, examples)):
         raise InputError(
             f"The transform's step {describe(unknown[0])} may be random, and test images are "
             "never augmented. Pass eval_transform."
@@ -191,6 +215,43 @@ def without_augmentation(transform: Transform | None, examples: Images | None) -
     if kept == steps:
         return transform
     return v2.Compose(kept) if kept else None
+
+
+def _without_certain_wrappers(steps: Sequence[Any]) -> Iterator[Any]:
+    for step in steps:
+        if name_of(step) == "RandomApply" and step.p == 1:
+            inner = [part for transform in step.transforms for part in steps_of(transform)]
+            yield from _without_certain_wrappers(inner)
+        else:
+            yield step
+
+
+def _ranges_of(step: Any) -> list[tuple[Any, float]] | None:
+    """For a step that always acts: each range that it draws from, and the value with no effect."""
+    name = name_of(step) or ""
+    if name not in _RANGES or getattr(step, "p", 1) != 1:
+        return None
+    found = ((getattr(step, key), neutral) for key, neutral in _RANGES[name].items())
+    ranges = [(given, neutral) for given, neutral in found if given is not None]
+    if name == "RandomAffine":
+        shear = step.shear or []
+        ranges += [(shear[first : first + 2], 0) for first in range(0, len(shear), 2)]
+        ranges += [((-share, share), 0) for share in step.translate or ()]
+    return ranges
+
+
+def _is_constant(step: Any) -> bool:
+    """Whether a step of a random kind does the same to every image, as a flip with p=1 does."""
+    ranges = _ranges_of(step)
+    if ranges is None or (name_of(step) == "ColorJitter" and len(ranges) > 1):  # in random order
+        return False
+    return all(least == most for (least, most), _ in ranges)
+
+
+def _never_gives_the_plain_image(step: Any) -> bool:
+    """As a rotation by 80 to 100 degrees."""
+    ranges = _ranges_of(step) or []
+    return any(n is not None and not least <= n <= most for (least, most), n in ranges)
 
 
 def describe(step: Any) -> str:

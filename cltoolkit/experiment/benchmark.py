@@ -1,17 +1,16 @@
 """The benchmark that a config describes."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
 from cltoolkit import benchmarks
-from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError
 from cltoolkit.benchmarks import Benchmark
 from cltoolkit.benchmarks.benchmark import transforms_for
 from cltoolkit.data import Images, catalog, published
 from cltoolkit.experiment import imports, named
 from cltoolkit.experiment.corpora import build_corpora
+from cltoolkit.experiment.preprocessing import has_earlier_defaults
 from cltoolkit.experiment.schema import BenchmarkSection, Config, is_import_path
 from cltoolkit.experiment.transforms import build_transforms
 
@@ -25,10 +24,10 @@ def build_benchmark(config: Config) -> Benchmark:
     section = config.benchmark
     if section.corpora is not None:
         unused = "scenario", "experiences", "transform", *_SCENARIO_KEYS, *_TRANSFORM_KEYS
-        _say_unused(section, unused, "corpora of tokens")
+        _refuse_unused(config, unused, "corpora of tokens")
         return _reshaped(build_corpora(config), section, config.seed)
     if section.stream is not None or section.dataset in _PUBLISHED_STREAMS:
-        _say_unused(section, ("scenario", "experiences", *_SCENARIO_KEYS), "its own experiences")
+        _refuse_unused(config, ("scenario", "experiences", *_SCENARIO_KEYS), "its own experiences")
         benchmark = _own_experiences(config)
     else:
         train, test = _splits(config)
@@ -47,21 +46,25 @@ def build_benchmark(config: Config) -> Benchmark:
             "keep_past": section.keep_past,
         }
         benchmark = imports.construct(
-            scenario, "benchmark", chosen, {"train": train, "test": test, **shared}
+            scenario,
+            "benchmark",
+            chosen,
+            {"train": train, "test": test, **shared},
+            may_pass_over=has_earlier_defaults(config),
         )
     if benchmark.transform is None or section.transform is not None or config.train.augment:
         examples = examples_of(benchmark)
         training, evaluation = transforms_for(*build_transforms(config, examples), examples)
         benchmark = replace(benchmark, transform=training, eval_transform=evaluation)
     else:
-        _say_unused(section, _TRANSFORM_KEYS, "its own transform")
+        _refuse_unused(config, _TRANSFORM_KEYS, "its own transform")
     return _reshaped(benchmark, section, config.seed)
 
 
-def _say_unused(section: BenchmarkSection, keys: tuple[str, ...], has: str) -> None:
-    if unused := section.model_dump(include=set(keys), exclude_defaults=True):
-        listed = ", ".join(f"benchmark.{key}" for key in unused)
-        say(f"This benchmark has {has}, so it does not use {listed}.", logging.WARNING)
+def _refuse_unused(config: Config, keys: tuple[str, ...], has: str) -> None:
+    unused = list(config.benchmark.model_dump(include=set(keys), exclude_defaults=True))
+    owner = f"This benchmark has {has}, so it"
+    imports.refuse_unused(owner, "benchmark", unused, has_earlier_defaults(config))
 
 
 def examples_of(benchmark: Benchmark) -> Images:
@@ -135,13 +138,20 @@ def _core50(config: Config) -> Benchmark:
 def _domainnet_domains(config: Config) -> Benchmark:
     section = config.benchmark
     assert section.root is not None
-    _say_unused(section, ("args",), "no arguments")
+    _refuse_unused(config, ("args",), "no arguments")
     trains, tests = published.domainnet_by_domain(
         section.root, skip_bad=section.skip_bad, cache_dir=config.loader.cache_dir
     )
     return benchmarks.from_stream(
         trains, tests, keep_past=section.keep_past, classes=len(trains[0].classes)
     )
+
+
+def _split_seed(config: Config) -> int:
+    """Not the run's seed, or tuning with one seed would see the test images of another."""
+    if config.benchmark.split_seed is not None:
+        return config.benchmark.split_seed
+    return config.seed if has_earlier_defaults(config) else 0
 
 
 def _splits(config: Config) -> tuple[Any, Any]:
@@ -152,19 +162,24 @@ def _splits(config: Config) -> tuple[Any, Any]:
         if not isinstance(made, tuple | list) or len(made) != 2:
             raise InputError(f"benchmark.dataset is {name}, which must return (train, test).")
         return made[0], made[1]
-    if name == "imagenet-r":
-        _say_unused(section, ("test_fraction",), "a fixed split")
+    if name not in ("image-folder", "store"):
+        _refuse_unused(config, ("test_fraction", "split_seed", "nested"), "a fixed split")
+    if name != "file-list":
+        _refuse_unused(config, ("train_list", "test_list"), "no lists")
+    if name not in ("image-folder", "file-list", "tar", "parquet"):
+        _refuse_unused(config, ("grey",), "its own channels")
     args = section.args
     if name in catalog.ARGUMENTS:
         catalog.check_arguments(name, args)
-    else:  # the first release let these have args, and ignored them
-        _say_unused(section, ("args",), "no arguments")
+    else:
+        _refuse_unused(config, ("args",), "no arguments")
         args = {}
     return catalog.load(
         name,
         section.root,
         **section.model_dump(include=set(_DATASET_KEYS)),
-        seed=config.seed,
+        seed=_split_seed(config),
+        nested=bool(section.nested) or has_earlier_defaults(config),
         cache_dir=config.loader.cache_dir,
         **args,
     )

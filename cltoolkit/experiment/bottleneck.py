@@ -73,7 +73,14 @@ def measure(config: Config, seconds: float) -> Speeds:
         closing(engine_for(config.loader)) as engine,
         torch_settings(engine.tuning.torch_threads, config.train),
     ):
-        run = Run(setup, benchmark, Journal(None, config.checkpoint, ()), engine, device)
+        run = Run(
+            setup,
+            benchmark,
+            Journal(None, config.checkpoint, ()),
+            engine,
+            device,
+            has_earlier_defaults=False,
+        )
         run.context.enter(experience)
         run.context.grow_heads()
         run.buffers.begin(experience)

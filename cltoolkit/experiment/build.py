@@ -80,7 +80,8 @@ def strategy_class(name: str, key: str = "strategy") -> Any:
 
 def build_strategy(section: PenaltySection, key: str) -> strategies.Strategy:
     make = strategy_class(section.name, key)
-    strategy = imports.construct(make, key, _given(section), section.args)
+    # One sweep may serve methods that have different settings.
+    strategy = imports.construct(make, key, _given(section), section.args, may_pass_over=True)
     if not isinstance(strategy, strategies.Strategy):
         raise InputError(
             f"{key}.name is {section.name}, which must be a cltoolkit.strategies.Strategy."

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from cltoolkit.base import files, run_files
+from cltoolkit.base import files, run_files, secrets
 from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.options import parse
@@ -44,7 +44,7 @@ def load_config(
         return "" if path is None or in_both else f" in {Path(path).name}"
 
     _apply_named_benchmark(values)
-    return parse(Config, values, origin)
+    return parse(Config, secrets.restored(values), origin)
 
 
 def is_run_folder(folder: Path) -> bool:

@@ -4,7 +4,7 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
@@ -48,16 +48,29 @@ def load(path: str, key: str) -> Any:
         ) from None
 
 
+def refuse_unused(owner: str, table: str, keys: Sequence[str], may_pass_over: bool) -> None:
+    """A setting with no effect would be recorded, and reported, as if it had one."""
+    if not keys:
+        return
+    message = f"{owner} does not use {', '.join(f'{table}.{key}' for key in keys)}."
+    if not may_pass_over:
+        raise InputError(
+            f"{message} Remove that; on the command line, with {table}.{keys[0]}=none."
+        )
+    say(message)
+
+
 def construct(
     make: Callable[..., Any],
     key: str,
     settings: Mapping[str, Any],
     arguments: Mapping[str, Any],
     offered: Mapping[str, Any] | None = None,
+    may_pass_over: bool = False,
 ) -> Any:
-    """Call `make`. It must take all `arguments`, and gets the `settings` and `offered` it takes.
+    """Call `make`. It must take all `arguments` and `settings`, and gets the `offered` it takes.
 
-    So one config, or one sweep, can serve methods that have different settings.
+    With `may_pass_over`, it gets only the `settings` that it takes.
     """
     if not callable(make):
         raise InputError(f"{key} names a {type(make).__name__}. Name a class or a function.")
@@ -65,8 +78,7 @@ def construct(
     signature = inspect.signature(partial(make.__init__, None) if inspect.isclass(make) else make)
     takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
     unused = [name for name in settings if name not in signature.parameters and not takes_any]
-    if unused:
-        say(f"{make.__name__} does not use {', '.join(f'{key}.{name}' for name in unused)}.")
+    refuse_unused(make.__name__, key, unused, may_pass_over)
     for name in arguments:
         if name not in signature.parameters and not takes_any:
             raise InputError(

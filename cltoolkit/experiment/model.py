@@ -11,13 +11,12 @@ import torch
 from torch import nn
 
 from cltoolkit import models
-from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError, suggestion
-from cltoolkit.base.options import parse
 from cltoolkit.benchmarks import Benchmark
 from cltoolkit.experiment import imports, named
 from cltoolkit.experiment.benchmark import examples_of
-from cltoolkit.experiment.schema import Config, ModelSection, is_import_path
+from cltoolkit.experiment.preprocessing import has_earlier_defaults, is_pretrained
+from cltoolkit.experiment.schema import Config, is_import_path
 from cltoolkit.experiment.transforms import shape_after
 from cltoolkit.models.libraries import causal_model, with_lora
 from cltoolkit.objectives import Classification, LanguageModel, Objective
@@ -28,19 +27,26 @@ def build_model(config: Config, benchmark: Benchmark, objective: Objective) -> n
     section = config.model
     make = _maker(section.name, is_for_text=isinstance(objective, LanguageModel))
     offered = _offered(benchmark, objective, make)
-    arguments = dict(section.args)
-    if is_import_path(section.name):  # it gets `freeze`, `head` and `lora` itself, if it takes them
-        ours = [key for key in section.later_keys if key in arguments and not _takes(make, key)]
-        changes = parse(ModelSection, {key: arguments.pop(key) for key in ours}, " in [model]")
-    else:
-        changes = section
-    settings = section.model_dump(include={"hidden", "dropout", "pretrained"}, exclude_none=True)
+    is_own = is_import_path(section.name)
+    # A function of the user's that has one of these gets it, in place of our doing it.
+    theirs = {key for key in ("freeze", "head", "lora") if is_own and _takes(make, key)}
+    changes = section.model_copy(update=dict.fromkeys(theirs))
+    keys = {"hidden", "dropout", "pretrained", *theirs}
+    settings = section.model_dump(include=keys, exclude_none=True)
+    is_earlier = has_earlier_defaults(config)
     if section.name.startswith(named.MODEL_LIBRARIES):  # whose makers would pass anything on
-        for key in sorted(settings.keys() - {"pretrained"}):
-            say(f"{section.name} does not use model.{key}.")
-            del settings[key]
+        unused = sorted(settings.keys() - {"pretrained"})
+        imports.refuse_unused(section.name, "model", unused, is_earlier)
+        settings = {key: value for key, value in settings.items() if key not in unused}
+    if (
+        is_earlier
+        and "pretrained" not in section.args
+        and not is_own
+        and _takes(make, "pretrained")
+    ):
+        settings["pretrained"] = is_pretrained(config)
     torch.manual_seed(config.seed)
-    model = imports.construct(make, "model", settings, arguments, offered)
+    model = imports.construct(make, "model", settings, section.args, offered, is_earlier)
     if not isinstance(model, nn.Module):
         raise InputError(f"model.name is {section.name}, which must make a torch.nn.Module.")
     if changes.head == "cosine":

@@ -16,7 +16,10 @@ class Usual(NamedTuple):
 
 _FASHION = Usual((0.286,), (0.353,), needs_root=False)
 _PHOTOS = Usual(augment=("resized-crop", "flip"), image_size=224)
+# A mirror would change the label of a digit, a word or a sign.
+OWN_IMAGES = Usual(augment=("resized-crop",), image_size=224)
 _CROP_AND_FLIP = ("crop", "flip")
+OWN_LAYOUTS = ("image-folder", "file-list", "beton", "tar", "parquet", "store")
 CORE50 = ("core50-nc", "core50-ni", "core50-nicv2-79", "core50-nicv2-196", "core50-nicv2-391")
 
 DATASETS = {
@@ -36,12 +39,8 @@ DATASETS = {
     "cub200": _PHOTOS,
     "domainnet": _PHOTOS,
     "domainnet-domains": _PHOTOS,
-    "image-folder": _PHOTOS,
-    "file-list": _PHOTOS._replace(needs_root=False),
-    "beton": _PHOTOS,
-    "tar": _PHOTOS,
-    "parquet": _PHOTOS,
-    "store": _PHOTOS,
+    **dict.fromkeys(OWN_LAYOUTS, OWN_IMAGES),
+    "file-list": OWN_IMAGES._replace(needs_root=False),
     **dict.fromkeys(CORE50, Usual(augment=("flip",))),
 }
 

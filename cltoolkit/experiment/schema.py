@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -92,6 +92,8 @@ class BenchmarkSection(Section):
     train_list: PathText | None = None
     test_list: PathText | None = None
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    split_seed: Natural | None = None
+    nested: bool | None = None
     run: Natural = 0
     grey: bool = False
     skip_bad: bool = False
@@ -165,7 +167,6 @@ class Part(Section):
     """Something chosen by name. The keys of a user's own that we do not know go into `args`."""
 
     args: dict[str, Any] = Field(default_factory=dict)
-    later_keys: ClassVar[tuple[str, ...]] = ()  # users' own parts had these names before we did
 
     @classmethod
     def _is_argument(cls, key: str, name: Any) -> bool:
@@ -176,7 +177,7 @@ class Part(Section):
     def _collect_arguments(cls, values: Any) -> Any:
         if not isinstance(values, dict) or not isinstance(values.get("args", {}), dict):
             return values
-        unknown = (key for key in values if key not in cls.model_fields or key in cls.later_keys)
+        unknown = (key for key in values if key not in cls.model_fields)
         own = {key: values[key] for key in unknown if cls._is_argument(key, values.get("name"))}
         rest = {key: value for key, value in values.items() if key not in own}
         return rest | {"args": dict(values.get("args", {})) | own} if own else values
@@ -190,7 +191,6 @@ class ModelSection(Part):
     freeze: bool | list[str] | None = None
     head: Annotated[str | None, _one_of(("linear", "cosine"))] = None
     lora: dict[str, Any] | None = None
-    later_keys = ("freeze", "head", "lora")
 
 
 class PenaltySection(Part):
@@ -214,7 +214,6 @@ class StrategySection(PenaltySection):
     margin: NotNegative | None = None
     share: Share | None = None
     penalty: PenaltySection | None = None
-    later_keys = ("exemplars_per_class", "margin", "share")
 
 
 class OptimizerSection(Part):

@@ -10,7 +10,7 @@ from cltoolkit.base.errors import InputError
 from cltoolkit.data.images import Images
 from cltoolkit.data.transforms import CENTER_CROP_SHARE, Transform, run_on_first, steps_of
 from cltoolkit.experiment import imports, named
-from cltoolkit.experiment.preprocessing import models_preprocessing
+from cltoolkit.experiment.preprocessing import has_earlier_defaults, models_preprocessing
 from cltoolkit.experiment.schema import Config
 
 
@@ -26,6 +26,9 @@ def build_transforms(config: Config, examples: Images) -> tuple[Transform | None
     augment = (
         config.train.augment if config.train.augment is not None else usual.augment if usual else ()
     )
+    is_own = usual is not None and section.dataset in named.OWN_LAYOUTS
+    if config.train.augment is None and is_own and has_earlier_defaults(config):
+        augment = (*augment, "flip")
     pretrained = models_preprocessing(config)
     side = section.image_size or (pretrained and pretrained.side) or (usual and usual.image_size)
 
@@ -33,11 +36,16 @@ def build_transforms(config: Config, examples: Images) -> tuple[Transform | None
     shape = shape_after(v2.Compose(start) if start else None, examples)
     size = (side, side) if side else shape[1:]
     fit = [v2.Resize(side), v2.CenterCrop(side)] if side else []
+    has_own_fit = pretrained is not None and pretrained != pretrained.as_earlier()
+    if pretrained is not None and side:
+        fit = pretrained.fitting(side)
     plain = start + fit
     augmented = list(start)
     if "resized-crop" in augment:
-        augmented.append(v2.RandomResizedCrop(size))
-        plain = [*start, v2.Resize(round(max(size) / CENTER_CROP_SHARE)), v2.CenterCrop(size)]
+        resampling = pretrained.resampling() if pretrained else {}
+        augmented.append(v2.RandomResizedCrop(size, **resampling))
+        if not has_own_fit:
+            plain = [*start, v2.Resize(round(max(size) / CENTER_CROP_SHARE)), v2.CenterCrop(size)]
     elif "crop" in augment:
         augmented += [*fit[:1], v2.RandomCrop(size, padding=max(1, round(max(size) / 8)))]
     else:

@@ -3,6 +3,7 @@
 import copy
 import os
 import shlex
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,11 +12,13 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
+from cltoolkit.base import secrets
 from cltoolkit.base.errors import InputError
-from cltoolkit.launchers import slurm
+from cltoolkit.launchers import slurm, task_file
 from cltoolkit.launchers.profile import Profile
 from cltoolkit.launchers.snapshot import python_command
-from cltoolkit.launchers.task import Task
+from cltoolkit.launchers.task import run_queued
+from cltoolkit.launchers.task_file import Assignment
 
 _HOW_TO_REACH_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", slurm.CLUSTER_VARIABLE)
 _PROGRAM = "from submitit.core.submission import submitit_main; submitit_main()"
@@ -26,7 +29,7 @@ _STOP_ON_ERROR = """trap 'echo "error: a set-up line failed: $BASH_COMMAND" >&2;
 
 
 def queue_all(
-    profile: Profile, name: str, tasks: Sequence[Task], pack_job: str | None
+    profile: Profile, name: str, tasks: Sequence[Assignment], pack_job: str | None
 ) -> list[str]:
     """Queue a job for each task, in as many arrays as the site's limit asks for, or queue none."""
     cluster = slurm.chosen_cluster()
@@ -68,11 +71,14 @@ class Batch(submitit.SlurmExecutor):
         array.parameters["map_count"] = count if count > 1 else None
         return array._make_submission_file_text(self._submitit_command_str, "")
 
-    def queue(self, tasks: Sequence[Task]) -> list[str]:
+    def queue(self, tasks: Sequence[Assignment]) -> list[str]:
         """Queue a job for each task, and return their ids."""
+        paths = [str(self.folder / f"task_{uuid.uuid4().hex[:12]}.json") for _ in tasks]
+        for path, task in zip(paths, tasks, strict=True):
+            task_file.write(Path(path), task)
         try:
             with _outside_any_job():
-                return [job.job_id for job in self.submit_array(tasks)]
+                return [job.job_id for job in self.map_array(run_queued, paths)]
         except (FailedJobError, FailedSubmissionError) as error:
             raise InputError(
                 f"SLURM refused the job. Check the cluster profile.\n{error}"
@@ -117,5 +123,8 @@ def _outside_any_job() -> Iterator[None]:
     """Hide the variables of a job that we submit from, which would override the profile."""
     kept = {name: os.environ[name] for name in _HOW_TO_REACH_SLURM if name in os.environ}
     with submitit.helpers.clean_env():
-        os.environ.update(kept)
-        yield
+        os.environ.update(kept | secrets.for_jobs())
+        try:
+            yield
+        finally:
+            os.environ.pop(secrets.VARIABLE, None)

@@ -50,12 +50,12 @@ class Exit(NamedTuple):
         return f"ended with status {self.status}. {self.last_words}".rstrip()
 
 
-def run(script: Script, snapshot: Snapshot, attempt: Attempt) -> int:
+def run(script: Script, snapshot: Snapshot, edited: list[str], attempt: Attempt) -> int:
     """Run the script, and return the signal that stopped it, or 0. A failure ends this rank."""
     has_gpus = attempt.profile is not None and int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
     if has_gpus and os.environ["LOCAL_RANK"] == "0":
         _check_gpus(attempt.job.folder)
-    child = _Child(script, snapshot, attempt)
+    child = _Child(script, snapshot, edited, attempt)
     handle_signals(lambda number, _: child.stop(number))
     ended = child.wait()
     if ended.status == 0:
@@ -93,12 +93,14 @@ def _check_gpus(submission: Path) -> None:
 
 
 class _Child:
-    def __init__(self, script: Script, snapshot: Snapshot, attempt: Attempt) -> None:
+    def __init__(
+        self, script: Script, snapshot: Snapshot, edited: list[str], attempt: Attempt
+    ) -> None:
         submission = attempt.job.folder
         self.stop_signal = 0  # the first that it was told of while it ran
         self._stopped_at = 0.0
         self._last_errors: deque[bytes] = deque(maxlen=64)
-        copies = json.dumps(snapshot.trees, default=str)
+        copies = json.dumps([snapshot.trees, edited], default=str)
         words = str(os.getpid()), copies, str(script.path), *script.arguments
         environment = _environment(submission, attempt.restart, attempt.profile)
         self._process = subprocess.Popen(

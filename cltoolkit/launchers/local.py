@@ -1,18 +1,19 @@
 """Runs a submission's tasks on this machine, each in a process of its own."""
 
 import os
-import pickle
 import signal
 import subprocess
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cltoolkit.base import secrets
 from cltoolkit.base.console import log
 from cltoolkit.base.errors import Interrupted
+from cltoolkit.launchers import task_file
 from cltoolkit.launchers.records import Ending, Job
 from cltoolkit.launchers.snapshot import python_command
-from cltoolkit.launchers.task import Task
+from cltoolkit.launchers.task_file import Assignment
 
 _PROGRAM = "import cltoolkit.launchers.task as task; task.run_locally(*sys.argv[1:])"
 
@@ -20,7 +21,7 @@ _PROGRAM = "import cltoolkit.launchers.task as task; task.run_locally(*sys.argv[
 class LocalRun(NamedTuple):
     name: str
     job: Job
-    task: Task
+    task: Assignment
 
 
 def run_all(runs: Sequence[LocalRun], max_parallel: int) -> None:
@@ -51,14 +52,14 @@ def run_all(runs: Sequence[LocalRun], max_parallel: int) -> None:
 
 
 def _start(run: LocalRun, slot: int, slots: int) -> subprocess.Popen[bytes]:
-    path = run.job.folder / f"{run.job.id}.pkl"
-    path.write_bytes(pickle.dumps(run.task))
+    path = run.job.folder / f"{run.job.id}.json"
+    task_file.write(path, run.task)
     # As local ranks, parallel runs share out the CPUs and take a GPU each.
     place = {"LOCAL_RANK": str(slot), "LOCAL_WORLD_SIZE": str(slots)}
     with run.job.log().open("ab") as output:
         return subprocess.Popen(
             [*python_command(run.job.folder, _PROGRAM), path, str(os.getpid())],
-            env=os.environ | place,
+            env=os.environ | place | secrets.for_jobs(),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

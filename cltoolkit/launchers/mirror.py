@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
+from cltoolkit.base import privacy
 from cltoolkit.experiment.config import is_run_folder
 from cltoolkit.launchers.records import JOBS
 
@@ -46,13 +47,14 @@ class Mirror:
                 copy.symlink_to(folder)
                 continue
             copy.mkdir(parents=True)
+            privacy.narrow(copy, [folder])
             for path in sorted(folder.iterdir()):
                 real = Path(os.path.realpath(path))
                 if self._is_hidden(path, real):
                     continue
                 self.entries += 1
                 if _is_source(path):
-                    self.size += os.path.getsize(shutil.copy2(path, copy / path.name))
+                    self.size += copy_file(path, copy / path.name)
                 elif real not in above and self._holds_source(path, real):
                     waiting.append((real, copy / path.name, above | {real}))
                 elif not self.submission.is_relative_to(real):  # that link would be a loop
@@ -82,6 +84,13 @@ class Mirror:
                 self.left_out.append(path)
             return False
         return self.submission.is_relative_to(real) or _survey(path)
+
+
+def copy_file(source: Path, copy: Path) -> int:
+    """Returns its size."""
+    shutil.copy2(source, copy)
+    privacy.narrow(copy, [source])
+    return copy.stat().st_size
 
 
 def _is_source(path: Path) -> bool:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cltoolkit.base import files
+from cltoolkit.base import files, secrets
 from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.scores import shown_score
@@ -28,7 +28,7 @@ Axes = Mapping[str, Iterable[Any]]
 class Run:
     folder: Path
     overrides: list[str]
-    work: Callable[[], Any] | Script  # for each rank
+    work: Callable[[], Any] | Script | None = None  # for each rank, unless it has a config
     config: Config | None = None
 
     def settings(self) -> Settings | None:
@@ -37,7 +37,7 @@ class Run:
         return Settings.of(self.config.seed, {}, self.config)
 
     def command(self) -> list[str] | None:
-        return self.work.command if isinstance(self.work, Script) else None
+        return secrets.masked(self.work.command) if isinstance(self.work, Script) else None
 
 
 def of_config(
@@ -63,8 +63,7 @@ def of_config(
             config = _with_default(config, "wandb", "group", output.name)
         if profile is not None:
             config = _with_default(config, "loader", "cache_dir", profile.cache_dir)
-        work = partial(_train, config, profile.stage_dir if profile else None)
-        runs.append(Run(output / name, own, work, config))
+        runs.append(Run(output / name, secrets.masked(own), config=config))
     return output, runs
 
 
@@ -75,7 +74,7 @@ def _with_default(config: Config, table: str, key: str, value: Any) -> Config:
     return config.model_copy(update={table: section.model_copy(update={key: value})})
 
 
-def _train(config: Config, stage_dir: str | None) -> None:
+def train(config: Config, stage_dir: str | None) -> None:
     with heavy_imports():
         from cltoolkit.experiment import build
 

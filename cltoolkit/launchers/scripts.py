@@ -20,6 +20,7 @@ _EXAMPLE = "cltoolkit submit train.py output=runs/x --sweep lr=0.1,0.3 -- --lr {
 # {name}, or {{name}} for that text itself. ${name} is a shell's or Hydra's.
 _PLACEHOLDER = re.compile(r"\{(?P<escaped>\{(?P<inner>[^{}]+)\})\}|(?<!\$)\{(?P<name>[^{}]+)\}")
 _WRITTEN_TO = re.compile(r"out|save|log|result|metric|state|resume|report", re.IGNORECASE)
+OUTPUT_VARIABLE = "CLTOOLKIT_OUTPUT"  # a script's run folder
 
 
 @dataclass(frozen=True)
@@ -104,11 +105,18 @@ def check(path: Path, arguments: Sequence[str], swept: Collection[str]) -> None:
         whole = re.fullmatch(r"(?:[^=]+=)?\{([A-Za-z_][\w.]*)\}", word)
         if whole and whole[1] not in (*swept, _OUTPUT):
             log.warning(f"{whole[1]} is not swept, so the script gets {word} as it stands.")
-    if swept and _OUTPUT not in used:
-        log.warning(
-            "No argument of the script has {output}. Unless it chooses a folder for each run, "
-            "the runs will overwrite each other's checkpoints."
+    if swept and _OUTPUT not in used and not _chooses_its_folder(path, arguments):
+        raise InputError(
+            "No argument of the script has {output}, so the runs of the sweep could overwrite "
+            f"each other's checkpoints. Pass it on, as in -- --out {{output}}, or let the script "
+            f"read {OUTPUT_VARIABLE}."
         )
+
+
+def _chooses_its_folder(path: Path, arguments: Sequence[str]) -> bool:
+    """From its environment, or from a path with a swept value in it, as in `runs/{lr}`."""
+    has_path = any("/" in word and _PLACEHOLDER.search(word) for word in arguments)
+    return has_path or OUTPUT_VARIABLE.encode() in path.read_bytes()
 
 
 def fill(path: Path, arguments: Sequence[str], point: Mapping[str, Any], folder: Path) -> Script:

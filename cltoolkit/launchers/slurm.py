@@ -33,7 +33,8 @@ class QueueEntry(NamedTuple):
     @property
     def is_held_for_good(self) -> bool:
         """Only an operator can release it."""
-        return self.reason == "JobHoldMaxRequeue"
+        reason = self.reason.replace("_", " ")  # its code, or the description that hides that
+        return reason == "JobHoldMaxRequeue" or "launch failure limit exceeded" in reason
 
 
 def is_installed() -> bool:

@@ -6,7 +6,6 @@ import importlib.util
 import json
 import os
 import platform
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -16,7 +15,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from cltoolkit.base import files, frozen, run_files
+from cltoolkit.base import files, frozen, run_files, secrets
 from cltoolkit.base.console import log
 from cltoolkit.base.errors import InputError
 from cltoolkit.launchers import mirror
@@ -97,7 +96,7 @@ def _copy(copies: dict[Path, Path], copier: Mirror) -> None:
                 copier.copy(source, copies[source])
             else:
                 copies[source].parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(source, copies[source])
+                mirror.copy_file(source, copies[source])
     except OSError as error:
         raise InputError(f"The code cannot be copied for the job: {error}.") from None
     if copier.left_out:
@@ -170,7 +169,7 @@ def _provenance(copies: dict[Path, Path]) -> dict[str, Any]:
     return {
         "format": run_files.FORMAT,
         "submitted": datetime.now(UTC).isoformat(timespec="seconds"),
-        "command": sys.argv,
+        "command": secrets.masked(sys.argv),
         "working_folder": os.getcwd(),
         "code": [{"folder": str(a), "copy": b.name, **_commit(a)} for a, b in copies.items()],
         "python": platform.python_version(),

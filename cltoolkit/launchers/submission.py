@@ -8,13 +8,12 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-from cltoolkit.base import files, run_files
+from cltoolkit.base import files, run_files, secrets
 from cltoolkit.base.console import log, say_once
 from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.experiment.schema import Config
@@ -25,7 +24,7 @@ from cltoolkit.launchers.runs import Axes, Run
 from cltoolkit.launchers.scripts import Script
 from cltoolkit.launchers.snapshot import Snapshot, take_snapshot
 from cltoolkit.launchers.status import RunStatus
-from cltoolkit.launchers.task import Task
+from cltoolkit.launchers.task_file import Assignment
 
 PathLike = str | os.PathLike[str]
 
@@ -138,6 +137,11 @@ def submit(
 
 def _profile(cluster: PathLike | Mapping[str, Any], max_parallel: int | None) -> Profile:
     profile = load_profile(cluster).with_own_variables()
+    if secrets.masked(profile.setup) != profile.setup:
+        raise InputError(
+            "A line of the profile's setup holds a secret, which the job script would keep. Export "
+            "it in the shell that submits, whose variables jobs inherit, or read it from a file."
+        )
     slurm.chosen_cluster()  # a list of clusters is refused before any work
     if max_parallel is None:
         return profile
@@ -190,7 +194,7 @@ def _check_settings(run: Run, record: Record | None, found: status.Fate) -> None
 
 def _check_command(run: Run, record: Record | None, found: status.Fate) -> None:
     """Other arguments may be a mistake put right, unless the run is under way or has finished."""
-    if record is None or record.command == run.command():
+    if record is None or secrets.masked(record.command) == run.command():
         return
     was, now = (shlex.join(c) if c else "no script" for c in (record.command, run.command()))
     if found.is_active or found.state == "finished":
@@ -203,7 +207,9 @@ def _check_command(run: Run, record: Record | None, found: status.Fate) -> None:
 def _listing(run: Run) -> str:
     lines = [f"# Run: {json.dumps(str(run.folder), ensure_ascii=False)}\n"]
     if isinstance(run.work, Script):
-        lines.append(f"#   Arguments: {json.dumps(run.work.arguments, ensure_ascii=False)}\n")
+        lines.append(
+            f"#   Arguments: {json.dumps(secrets.masked(run.work.arguments), ensure_ascii=False)}\n"
+        )
     return "".join(lines)
 
 
@@ -282,25 +288,26 @@ def _lock(folder: Path, stack: ExitStack) -> None:
         ) from None
 
 
-def _task(run: Run, home: Path, snapshot: Snapshot, profile: Profile | None) -> Task:
+def _task(run: Run, home: Path, snapshot: Snapshot, profile: Profile | None) -> Assignment:
     if isinstance(run.work, Script):
         script = run.work.in_snapshot(snapshot)
-        return Task(b"", run.folder / RETURNED, "auto", home, snapshot, profile, script)
+        return Assignment(run.folder / RETURNED, "auto", home, snapshot, profile, script=script)
+    if run.config is not None:
+        configs = [run.config.model_dump(exclude_none=True)]
+        return Assignment(None, run.config.train.device, home, snapshot, profile, configs=configs)
     try:
         work = cloudpickle.dumps(run.work)
     except (pickle.PicklingError, TypeError) as error:
         raise InputError(
             f"The function cannot be sent to a job: {error}. Make such objects inside it."
         ) from None
-    if run.config is None:
-        return Task(work, run.folder / RETURNED, "auto", home, snapshot, profile)
-    return Task(work, None, run.config.train.device, home, snapshot, profile)
+    return Assignment(run.folder / RETURNED, "auto", home, snapshot, profile, function=work)
 
 
 def _queue(
     folder: Path,
     left: Sequence[Run],
-    tasks: Sequence[Task],
+    tasks: Sequence[Assignment],
     profile: Profile,
     unpacked: Sequence[Config],
 ) -> list[str]:
@@ -311,8 +318,8 @@ def _queue(
     pack_job = None
     if unpacked:
         packer = profile.for_packing()
-        work = pickle.dumps(partial(runs.pack_all, unpacked))
-        task = Task(work, home / PACKED, "cpu", home, tasks[0].snapshot, packer)
+        configs = [config.model_dump(exclude_none=True) for config in unpacked]
+        task = Assignment(home / PACKED, "cpu", home, tasks[0].snapshot, packer, configs=configs)
         try:
             [pack_job] = Batch(packer, home, f"{name}-pack").queue([task])
         except InputError as error:

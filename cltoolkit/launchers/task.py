@@ -10,61 +10,57 @@ import os
 import pickle
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cltoolkit.base import files
+from cltoolkit.base import files, frozen
 from cltoolkit.base.console import log
 from cltoolkit.base.errors import Interrupted, is_echo
 from cltoolkit.base.parent import end_with
 from cltoolkit.base.startup import heavy_imports
-from cltoolkit.launchers import child, meeting, records
+from cltoolkit.launchers import child, meeting, records, task_file
 from cltoolkit.launchers.attempt import Attempt, exit_now, handle_signals
-from cltoolkit.launchers.profile import Profile
 from cltoolkit.launchers.records import Job
-from cltoolkit.launchers.scripts import Script
-from cltoolkit.launchers.snapshot import Snapshot
+from cltoolkit.launchers.scripts import OUTPUT_VARIABLE
+from cltoolkit.launchers.task_file import Assignment
 
 
-@dataclass(frozen=True)
 class Task:
-    """What each rank of a job is given."""
-
-    work: bytes  # a pickled function. It may need the snapshot, so it is loaded after that.
-    result: Path | None  # where to keep what it returns
-    device: str
-    folder: Path  # of the submission
-    snapshot: Snapshot
-    profile: Profile | None  # None on the submitting machine
-    script: Script | None = None  # in place of `work`
+    """What release 0.1 pickled for its jobs. One that is still queued then calls this."""
 
     def __call__(self) -> None:
-        """Run as a task of a SLURM job."""
-        import submitit
+        log.error(f"error: {task_file.SUBMIT_AGAIN}")
+        exit_now(1)
 
-        place = submitit.JobEnvironment()
-        os.environ.update(
-            RANK=str(place.global_rank),
-            WORLD_SIZE=str(place.num_tasks),
-            LOCAL_RANK=str(place.local_rank),
-            LOCAL_WORLD_SIZE=str(place.num_tasks // place.num_nodes),
-        )
-        restart = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        _run(self, Job(self.folder, place.job_id), restart, place.hostnames[place.node])
+
+def run_queued(path: str) -> None:
+    """Run the task in the file `path`, as a task of a SLURM job."""
+    import submitit
+
+    place = submitit.JobEnvironment()
+    os.environ.update(
+        RANK=str(place.global_rank),
+        WORLD_SIZE=str(place.num_tasks),
+        LOCAL_RANK=str(place.local_rank),
+        LOCAL_WORLD_SIZE=str(place.num_tasks // place.num_nodes),
+    )
+    restart = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    task = task_file.read(Path(path))
+    _run(task, Job(task.folder, place.job_id), restart, place.hostnames[place.node])
 
 
 def run_locally(path: str, submitter: str) -> None:
-    """Run the task that is pickled at `path`, in a group of one. It stops with its submitter."""
+    """Run the task in the file `path`, in a group of one. It stops with its submitter."""
     os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    task = pickle.loads(Path(path).read_bytes())
+    task = task_file.read(Path(path))
     job = Job(task.folder, Path(path).stem)
     with files.locked(job.lock):
         end_with(int(submitter), signal.SIGTERM)
         _run(task, job, 0, None)
 
 
-def _run(task: Task, job: Job, restart: int, host: str | None) -> None:
+def _run(task: Assignment, job: Job, restart: int, host: str | None) -> None:
     """`host` is this rank's node in a SLURM job."""
     if task.result is not None and task.result.exists():  # SLURM requeued it as it finished
         exit_now(0)
@@ -76,13 +72,15 @@ def _run(task: Task, job: Job, restart: int, host: str | None) -> None:
             os.environ.update(meeting.agree(job, restart, host))
         if task.profile is not None and task.profile.cache_dir is not None:
             os.environ["CLTOOLKIT_CACHE"] = task.profile.cache_dir
-        if task.result is not None and attempt.rank == 0:
-            _warn_of_edits(task.snapshot)
+        edited = _edited_configs(task, job) if task.configs is None else []
         if task.script is None:
+            frozen.refuse_reading(edited)
             returned = _call(task, attempt)
         else:
             returned = None
-            attempt.leave_together(child.run(task.script, task.snapshot, attempt))
+            assert task.result is not None
+            os.environ[OUTPUT_VARIABLE] = str(task.result.parent)
+            attempt.leave_together(child.run(task.script, task.snapshot, edited, attempt))
         if task.result is not None and attempt.rank == 0:
             records.write_returned(task.result, returned)
     except Interrupted as stop:
@@ -96,22 +94,37 @@ def _run(task: Task, job: Job, restart: int, host: str | None) -> None:
         attempt.fail(error)
 
 
-def _warn_of_edits(snapshot: Snapshot) -> None:
-    if edited := ", ".join(map(str, snapshot.edited_configs())):
-        log.warning(
-            f"Edited since this job was submitted: {edited}. Arguments and paths from __file__ "
-            "lead to the copies, but a path from the working folder leads to the edited file."
-        )
+def _edited_configs(task: Assignment, job: Job) -> list[str]:
+    """Those edited since the submission. JSON that changed once jobs ran may be their own."""
+    first_start = min(path.stat().st_mtime for path in job.folder.glob("*.started"))
+    return [
+        str(path)
+        for path in task.snapshot.edited_configs()
+        if path.suffix != ".json" or path.stat().st_mtime < first_start
+    ]
 
 
-def _call(task: Task, attempt: Attempt) -> Any:
+def _work_of(task: Assignment) -> Callable[[], Any]:
+    if task.function is not None:
+        return pickle.loads(task.function)
+    from cltoolkit.base.options import parse
+    from cltoolkit.experiment.schema import Config
+    from cltoolkit.launchers import runs
+
+    configs = [parse(Config, values) for values in task.configs or ()]
+    if task.result is not None:
+        return partial(runs.pack_all, configs)
+    return partial(runs.train, configs[0], task.profile.stage_dir if task.profile else None)
+
+
+def _call(task: Assignment, attempt: Attempt) -> Any:
     """What the work returns, once it has finished on every rank."""
     task.snapshot.activate()
     with heavy_imports():
         from cltoolkit import distributed
         from cltoolkit.recording import preemption, watchdog
 
-    work: Callable[[], Any] = pickle.loads(task.work)
+    work = _work_of(task)
     watchdog.on_stall.append(attempt.stall)
     distributed.start(task.device)
     returned = work()

@@ -72,8 +72,10 @@ class Pass:
     stop: int | None
     local_batch_size: int
     world: int
-    # The same steps for all ranks together. Rank r's rows of a step are `[r::world]` of it. A pass
-    # uses only one of the two, and whoever replaces `job` must replace this or set it to None.
+    # For each of those steps, the `first` for which this rank has the rows `[first::world]`.
+    first_rows: Callable[[int, int], np.ndarray]
+    # The same steps for all ranks together. A pass uses only one of the two jobs, and whoever
+    # replaces `job` must replace this or set it to None.
     global_job: Callable[[int, int], Job] | None = None
     rank: int | None = None  # None: this process's rank in its group
     evaluation: bool = False  # chooses between the user's two FFCV pipelines
@@ -107,6 +109,7 @@ def sampled_pass(
         stop=plan.steps,
         local_batch_size=-(-sampler.batch_size // sampler.num_replicas),
         world=sampler.num_replicas,
+        first_rows=partial(plan.first_rows, rank=sampler.rank, world=sampler.num_replicas),
         global_job=partial(job, 0, 1),
         rank=sampler.rank,
         evaluation=evaluation,

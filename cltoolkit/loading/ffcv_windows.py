@@ -1,8 +1,10 @@
 """From the sampler's steps to the `indices` of an `ffcv.Loader`.
 
 FFCV gives rank r the entries `[r::world]` of its indices, and cuts those into equal batches. So
-each step is padded to the same multiple of `world`, and the padding is dropped on arrival. A
-Loader lists all its indices in advance, so a pass is handed over in windows of many steps.
+each step is padded to the same multiple of `world`, and rotated as the ranks take their turns. The
+padding is dropped on arrival.
+
+A Loader lists all its indices in advance, so a pass is handed over in windows of many steps.
 """
 
 from collections.abc import Iterator
@@ -57,11 +59,12 @@ def windows(work: Pass, is_distributed: bool, lengthened: int = 1) -> Iterator[W
     start = work.start
     while work.stop is None or start < work.stop:
         stop = start + steps if work.stop is None else min(start + steps, work.stop)
-        yield _window(job(start, stop), work.data.rows, rank, world)
+        firsts = work.first_rows(start, stop) % world
+        yield _window(job(start, stop), work.data.rows, firsts[:, None], rank, world)
         start = stop
 
 
-def _window(whole: Job, file_rows: np.ndarray, rank: int, world: int) -> Window:
+def _window(whole: Job, file_rows: np.ndarray, firsts: np.ndarray, rank: int, world: int) -> Window:
     draw = whole.draw
     group_ends = draw.local_counts.cumsum(1)  # [steps, groups]
     sizes = group_ends[:, -1:]
@@ -70,8 +73,11 @@ def _window(whole: Job, file_rows: np.ndarray, rank: int, world: int) -> Window:
     is_real = slots < sizes
     indices = np.full(is_real.shape, file_rows[0], np.uint64)
     indices[is_real] = file_rows[whole.positions]
-    is_real = is_real[:, rank::world]
-    own = (sizes.cumsum(0) - sizes + slots[rank::world])[is_real]
-    local_counts = np.diff((group_ends - rank + world - 1) // world, prepend=0)
+    in_turn = slots - slots % world + (slots + firsts - rank) % world  # [steps, entries]
+    indices = np.take_along_axis(indices, in_turn, 1)
+    own_slots = in_turn[:, rank::world]
+    is_real = own_slots < sizes
+    own = (sizes.cumsum(0) - sizes + own_slots)[is_real]
+    local_counts = np.diff((group_ends - firsts + world - 1) // world, prepend=0)
     share = Draw(draw.global_counts, local_counts, draw.group[own], draw.index[own], draw.key[own])
     return Window(indices.reshape(-1), is_real, Job(share, whole.positions[own]))

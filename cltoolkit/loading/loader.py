@@ -9,6 +9,7 @@ import torch
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.options import LoaderOptions, parse
 from cltoolkit.data.adapters import as_images, is_list_of_datasets
+from cltoolkit.data.class_names import matched
 from cltoolkit.data.ffcv_setup import FfcvSetup
 from cltoolkit.data.images import Images, join
 from cltoolkit.data.transforms import Transforms
@@ -16,8 +17,6 @@ from cltoolkit.loading.batch import Batch, sampled_pass
 from cltoolkit.loading.engine import Engine
 from cltoolkit.loading.pipelines import Pipelines
 from cltoolkit.sampling.sampler import DistributedGroupSampler
-
-_DRAWS = "draws"  # in a state: the version of the transform's draws, where that matters
 
 _waited = 0.0
 
@@ -42,13 +41,9 @@ class Loader:
         self, data: Images, transform: Transforms, sampler: DistributedGroupSampler, engine: Engine
     ) -> None:
         self._data = data
-        self._transform = transform
         self._sampler = sampler
         self._engine = engine
-        self._use(Pipelines(transform))
-
-    def _use(self, pipelines: Pipelines) -> None:
-        self._pipelines = pipelines
+        self._pipelines = pipelines = Pipelines(transform)
         self.backend: str = self._engine.prepare(self._data, pipelines)
         self.ffcv_distributed: bool = False
         if self.backend == "ffcv":
@@ -83,8 +78,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, int]:
         """The position after the last batch consumed. It loads on any number of ranks."""
-        state = self._sampler.state_dict()
-        return state | {_DRAWS: 2} if self._pipelines.differs_from_first_release else state
+        return self._sampler.state_dict()
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Make the next iteration go on from a saved position.
@@ -94,12 +88,6 @@ class Loader:
                 seed.
         """
         self._sampler.load_state_dict(state)
-        # Only the torch backend could run such a transform then.
-        could_be_first = self._engine.options.backend not in ("packed", "ffcv")
-        if _DRAWS not in state and could_be_first and self._pipelines.differs_from_first_release:
-            self._use(Pipelines(self._transform, as_first_release=True))
-        elif _DRAWS in state and not self._pipelines.differs_from_first_release:
-            self._use(Pipelines(self._transform))  # an older state may have been loaded before
 
     def close(self) -> None:
         """Stop the workers now, not when the loader is collected."""
@@ -164,7 +152,7 @@ def make_loader(
         backend = "ffcv"
     options = parse(LoaderOptions, {"backend": backend, **settings})
     setup = _ffcv_setup(ffcv, transform)
-    parts = [as_images(group) for group in (groups if is_list_of_datasets(groups) else [groups])]
+    parts = matched(list(map(as_images, groups if is_list_of_datasets(groups) else [groups])))
     if isinstance(transform, list | tuple) and len(transform) != len(parts):
         raise InputError(
             f"There are {len(transform)} transforms for {len(parts)} groups. Give one for each, "

@@ -12,17 +12,13 @@ from cltoolkit.loading.translation import translate
 
 
 class Pipelines:
-    def __init__(self, transform: Transforms, as_first_release: bool = False) -> None:
-        """With `as_first_release`, only the steps that that release fused are fused.
-
-        A run that it began then goes on with the same draws.
-        """
+    def __init__(self, transform: Transforms) -> None:
         transforms: list[Any] = (
             list(transform) if isinstance(transform, list | tuple) else [transform]
         )
         if not transforms:
             raise InputError("transform is an empty list. Give one per group, or None.")
-        self.each = [translate(one, as_first_release) for one in transforms]
+        self.each = [translate(one) for one in transforms]
         self.reason = next((one.reason for one in self.each if one.reason), None)
         if len({one.is_float for one in self.each if not one.reason}) > 1:
             raise InputError(
@@ -34,7 +30,6 @@ class Pipelines:
         self.has_noise = any(one.has_noise for one in self.each)
         self.resamples = any(stage.resized for one in self.each for stage in one.stages)
         self.channels = max(one.channels for one in self.each)
-        self.differs_from_first_release = any(one.differs_from_first_release for one in self.each)
         self.stages = max(len(one.stages) for one in self.each)
         self.operations = self._operations()
         tones = [(one.scale, one.shift, one.erase_value) for one in self.each]

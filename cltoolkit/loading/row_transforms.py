@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from cltoolkit.base.console import say_once
+from cltoolkit.base.errors import InputError
 from cltoolkit.data import annotations, forms, transforms
 from cltoolkit.data.items import DictItem
 from cltoolkit.data.records import Sample
@@ -46,7 +46,7 @@ class Transformer(NamedTuple):
             return pipeline.run_tail(self.fused.image.numpy(), self.fused.form), y
         if pipeline.steps and annotations.moves_with_image(y):
             return annotations.run_together(pipeline.steps, x, y)
-        warn_of_plain_mask(x, y, self.pipelines)
+        refuse_plain_mask(x, y, self.pipelines)
         return transforms.as_tensor(transforms.run(pipeline.steps, x)), y
 
     def for_collate(self, item: Item, y: Any, task: int, width: int) -> Any:
@@ -70,15 +70,21 @@ def moves_labels(ys: list[Any], pipelines: Pipelines) -> bool:
     return any(one.steps for one in pipelines.each) and any(map(annotations.moves_with_image, ys))
 
 
-def warn_of_plain_mask(x: Any, y: Any, pipelines: Pipelines) -> None:
-    if getattr(y, "ndim", 0) < 2 or not (pipelines.operations.any() or pipelines.stages > 1):
+def refuse_plain_mask(x: Any, y: Any, pipelines: Pipelines) -> None:
+    if getattr(y, "ndim", 0) < 2:
         return
-    size = (x.height, x.width) if isinstance(x, Sample) else getattr(x, "shape", ())[-2:]
-    if tuple(y.shape[-2:]) == tuple(size):
-        say_once(
-            "A sample's label has the size of its image, but is a plain tensor, so the transform "
-            "does not move it with the image. If it is a mask, return tv_tensors.Mask(label)."
-        )
+    size = (x.height, x.width) if hasattr(x, "height") else getattr(x, "shape", ())[-2:]
+    if isinstance(x, np.ndarray) and x.ndim == 3 and x.shape[2] <= 4:  # its channels come last
+        size = x.shape[:2]
+    if tuple(y.shape[-2:]) != tuple(size):
+        return
+    for step in (step for pipeline in pipelines.each for step in pipeline.steps):
+        if transforms.moves_pixels(step):
+            raise InputError(
+                f"A sample's label has the size of its image, but is a plain tensor, so "
+                f"{transforms.describe(step)} would move the image without it. Return "
+                "tv_tensors.Mask(label)."
+            )
 
 
 def as_kernel_input(x: Any) -> Any:
@@ -155,7 +161,7 @@ def transformers(
         if (pipeline.steps or not is_whole_row) and isinstance(
             x := as_kernel_input(item.x), Sample
         ):
-            warn_of_plain_mask(x, label, pipelines)
+            refuse_plain_mask(x, label, pipelines)
             samples[row] = x
     chosen = list(samples)
     images = _render_each([*samples.values()], keys[chosen], groups[chosen], pipelines)

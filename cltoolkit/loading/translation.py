@@ -28,7 +28,6 @@ from cltoolkit.loading.kernels import geometry
 
 _FILTERS = {"bilinear": geometry.BILINEAR, "bicubic": geometry.BICUBIC}
 _PAD_MODES = {"constant": geometry.CONSTANT, "edge": geometry.EDGE, "reflect": geometry.REFLECT}
-_BEGUN_EARLIER = "the run began with a release that did not fuse it, and keeps its draws"
 
 
 @dataclass
@@ -47,8 +46,6 @@ class Pipeline:
     """One transform: stages for the kernels, and the tail of steps that they cannot run."""
 
     steps: list[Any]
-    as_first_release: bool = False
-    differs_from_first_release: bool = False
     stages: list[Stage] = field(default_factory=lambda: [Stage()])  # the last has no effects
     tail: list[Any] = field(default_factory=list)
     reason: str | None = None  # why there is a tail
@@ -66,13 +63,7 @@ class Pipeline:
     def stage(self) -> Stage:
         return self.stages[-1]
 
-    def note_newer_step(self) -> None:
-        """The first release left this step to torchvision, which draws in another way."""
-        require(not self.as_first_release, _BEGUN_EARLIER)
-        self.differs_from_first_release = True
-
     def begin_stage(self) -> None:
-        self.note_newer_step()
         self.stages.append(Stage())
 
     @cached_property
@@ -89,8 +80,8 @@ class Pipeline:
         return {name: value for name, value in vars(self).items() if name != "generators"}
 
 
-def translate(transform: Transform | None, as_first_release: bool = False) -> Pipeline:
-    pipeline = Pipeline(steps_of(transform), as_first_release)
+def translate(transform: Transform | None) -> Pipeline:
+    pipeline = Pipeline(steps_of(transform))
     tone_steps: list[Any] = []  # these commute with all else, so a tail can run them at its start
     for place, step in enumerate(pipeline.steps):
         try:
@@ -112,8 +103,6 @@ def translate(transform: Transform | None, as_first_release: bool = False) -> Pi
 def _fuse(pipeline: Pipeline, step: Any) -> None:
     name = library_name(step)
     require(name in _TONE or name in _GEOMETRY or name in EFFECTS, "there is no kernel for it")
-    if name in EFFECTS or name != name_of(step):
-        pipeline.note_newer_step()
     if name in _TONE:
         _TONE[name](pipeline, step)
         return
@@ -193,14 +182,8 @@ def _begin_resize(pipeline: Pipeline, step: Any) -> int:
     names = [filter_name(choice) for choice in choices]
     is_known = set(names) <= _FILTERS.keys()
     require(is_known, f"its interpolation is {' or '.join(map(str, names))}")
-    if isinstance(given, int):
-        pipeline.note_newer_step()
-    if getattr(step, "antialias", True) is not True and _is_tensor(pipeline):
-        # The first release fused it where no conversion came before. Its runs keep their draws.
-        was_fused = not pipeline.converted
-        if was_fused and not pipeline.as_first_release:
-            pipeline.differs_from_first_release = True
-        require(was_fused and pipeline.as_first_release, "it is not antialiased")
+    is_antialiased = getattr(step, "antialias", True) is True or not _is_tensor(pipeline)
+    require(is_antialiased, "it is not antialiased")
     if pipeline.stage.resized or pipeline.stage.padded:
         pipeline.begin_stage()
     pipeline.stage.resized = True
@@ -265,8 +248,6 @@ def _normalize(pipeline: Pipeline, step: Any) -> None:
 
 def _erase(pipeline: Pipeline, step: Any) -> None:
     is_noise = step.value is None or isinstance(step.value, str)
-    if is_noise:
-        pipeline.note_newer_step()
     _add_erasing(pipeline, None if is_noise else step.value, step.p, *step.scale, *step.ratio)
 
 

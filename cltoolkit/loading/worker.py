@@ -24,9 +24,9 @@ from cltoolkit.loading.row_transforms import (
     WholeRow,
     as_kernel_input,
     moves_labels,
+    refuse_plain_mask,
     render_batch,
     transformers,
-    warn_of_plain_mask,
 )
 
 
@@ -119,7 +119,7 @@ class Worker:
         if self.collate_fn is None and pipelines.reason is None:
             inputs = [as_kernel_input(item.x) for item in items]
             if all(isinstance(x, Sample) for x in inputs) and not moves_labels(ys, pipelines):
-                warn_of_plain_mask(inputs[0], ys[0], pipelines)
+                refuse_plain_mask(inputs[0], ys[0], pipelines)
                 finished = not self.for_gpu or pipelines.has_noise
                 x, table = render_batch(inputs, order.keys, order.groups, pipelines, finished)
                 return Delivery(x, _collate(ys), torch.tensor(tasks), table)

@@ -54,6 +54,7 @@ class Buffer:
         self._copy: Callable[[Images], Images] | None = None
         self._recovered: list[tuple[np.ndarray, Images]] = []
         self._taken = np.empty(0, np.int64)  # by the rows of the last step's global batch
+        self.first_row = 0  # this rank has the rows `[first_row::world]` of that batch
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -122,7 +123,7 @@ class Buffer:
         rows = np.flatnonzero(self._taken >= 0)
         world = distributed.world_size()
         if len(rows):
-            own = np.flatnonzero(rows % world == distributed.rank())
+            own = np.flatnonzero(rows % world == self.first_row)
             places = trees.uploaded(np.stack([own, rows[own] // world]), values.device)
             gathered = values.new_zeros(len(rows), *values.shape[1:])
             gathered[places[0]] = values.detach()[places[1]]
@@ -197,7 +198,6 @@ class Buffer:
             "held": torch.from_numpy(self.slots.held[:filled].copy()),
             "tally": torch.from_numpy(self.slots.tally.copy()),
             "totals": torch.from_numpy(self.slots.totals.copy()),
-            "probes_always": self.slots.probes_always,
             "stored": {name: values[:filled].clone() for name, values in self.stored.items()},
         }
 
@@ -209,7 +209,6 @@ class Buffer:
             held=held,
             tally=state["tally"].cpu().numpy().copy(),
             totals=state["totals"].cpu().numpy().copy(),
-            probes_always=state.get("probes_always", True),
         )
         self.stored = {}
         for name, values in state["stored"].items():

@@ -21,7 +21,6 @@ class Slots:
     totals: np.ndarray
     balanced: bool
     key: int = 0
-    probes_always: bool = False  # as runs of checkpoint format 1 do, with any number of classes
 
     @classmethod
     def empty(cls, capacity: int, balanced: bool) -> "Slots":
@@ -42,13 +41,12 @@ class Slots:
 
     def offer(self, experience: int, positions: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Offer samples in order. Returns the slot that each one has in the end, or -1."""
-        probed_classes = np.iinfo(np.int64).max if self.probes_always else PROBED_CLASSES
         return _offer(
             self.held,
             self.tally,
             self.totals,
             self.balanced,
-            probed_classes,
+            PROBED_CLASSES,
             self.key,
             experience,
             positions,

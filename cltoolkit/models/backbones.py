@@ -47,7 +47,11 @@ def cnn(
 
 
 def resnet18(
-    shape: Sequence[int], classes: int = 1, tasks: int | None = None, *, pretrained: bool = False
+    shape: Sequence[int],
+    classes: int = 1,
+    tasks: int | None = None,
+    *,
+    pretrained: bool | None = None,
 ) -> Classifier:
     """ResNet-18. From scratch, images up to 64 pixels get the usual 3x3 stem with no pooling."""
     model = from_torchvision("resnet18", shape, classes, tasks, pretrained=pretrained)

@@ -105,6 +105,7 @@ class Classifier(nn.Module):
 
     is_pretrained: bool | None = None  # None if that is not known, as for a user's own backbone
     preprocessing: Preprocessing | None = None  # for a benchmark that has no transform
+    is_random_by_default = False  # it has published weights, and nobody said whether to load them
     is_frozen = False
 
     def __init__(self, backbone: nn.Module, head: nn.Module) -> None:

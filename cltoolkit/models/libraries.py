@@ -1,20 +1,23 @@
 """Models of torchvision, timm and transformers, each with a head of ours.
 
 `shape` is the images' (channels, height, width). Without it, a pretrained model takes its own, and
-the trainer gives a benchmark that has no transform the model's.
+the trainer gives a benchmark that has no transform the model's. With it, images keep their size,
+and still get a pretrained model's mean and deviation.
 """
 
 import importlib
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from cltoolkit.base import files
-from cltoolkit.base.console import say_once
 from cltoolkit.base.errors import InputError, suggestion
 from cltoolkit.models.heads import Classifier, Head
 from cltoolkit.models.preprocessing import Preprocessing
@@ -26,7 +29,7 @@ def from_torchvision(
     classes: int = 1,
     tasks: int | None = None,
     *,
-    pretrained: bool = False,
+    pretrained: bool | None = None,
 ) -> Classifier:
     """Any of torchvision's classification models, with its last layer replaced."""
     from torchvision import models
@@ -56,7 +59,13 @@ def torchvision_preprocessing(name: str) -> Preprocessing:
             f"torchvision has no model {name!r}. {suggestion(name, models.list_models(models))}"
         )
     own = models.get_model_weights(name).DEFAULT.transforms()
-    return Preprocessing(own.crop_size[0], tuple(own.mean), tuple(own.std))
+    return Preprocessing(
+        own.crop_size[0],
+        tuple(own.mean),
+        tuple(own.std),
+        own.interpolation.value,
+        own.crop_size[0] / own.resize_size[0],
+    )
 
 
 def from_timm(
@@ -65,22 +74,30 @@ def from_timm(
     classes: int = 1,
     tasks: int | None = None,
     *,
-    pretrained: bool = False,
+    pretrained: bool | None = None,
     **arguments: Any,
 ) -> Classifier:
-    """Any timm model, by its name or its folder. `arguments` go to `timm.create_model`."""
+    """Any timm model, by its name or its folder. `arguments` go to `timm.create_model`.
+
+    A folder, or a name with a tag such as resnet18.a1_in1k, is `pretrained` unless you say not.
+    """
     timm = _imported("timm", name)
     source = _timm_source(name)
-    if not pretrained and (":" in source or "." in source):
-        say_once(f"{name} names weights, and they are not loaded. Set pretrained to true for them.")
+    if pretrained is None and names_timm_weights(name):
+        pretrained = True
     try:
-        model = timm.create_model(source, pretrained=pretrained, num_classes=0, **arguments)
+        model = timm.create_model(source, pretrained=bool(pretrained), num_classes=0, **arguments)
     except TypeError as error:
         raise _bad_arguments(name, error) from None
     except (OSError, RuntimeError) as error:
         raise _no_weights(name, error) from None
     usual = _of_timm(model.pretrained_cfg, arguments)
     return _with_head(name, _AsRgb(model), shape, classes, tasks, usual, pretrained)
+
+
+def names_timm_weights(name: str) -> bool:
+    source = _timm_source(name)
+    return ":" in source or "." in source
 
 
 def timm_preprocessing(name: str, **arguments: Any) -> Preprocessing:
@@ -96,7 +113,9 @@ def timm_preprocessing(name: str, **arguments: Any) -> Preprocessing:
 def _of_timm(description: dict[str, Any], arguments: dict[str, Any]) -> Preprocessing:
     size = arguments.get("img_size") or description["input_size"]
     side = size if isinstance(size, int) else size[-1]
-    return Preprocessing(side, tuple(description["mean"]), tuple(description["std"]))
+    scale = tuple(description["mean"]), tuple(description["std"])
+    fit = description.get("interpolation") or "bilinear", description.get("crop_pct") or 1
+    return Preprocessing(side, *scale, *fit)
 
 
 def _timm_source(name: str) -> str:
@@ -165,6 +184,9 @@ def with_lora(model: nn.Module, settings: dict[str, Any]) -> nn.Module:
         raise InputError(f"peft refuses model.lora ({error}). See its LoraConfig.") from None
     for head in (module for module in model.modules() if isinstance(module, Head)):
         head.requires_grad_(True)
+    for layer in adapted.modules():
+        if isinstance(layer, _BatchNorm) and not any(p.requires_grad for p in layer.parameters()):
+            layer.eval()
     return adapted if hasattr(model, "save_pretrained") else model
 
 
@@ -182,9 +204,14 @@ def transformers_preprocessing(name: str) -> Preprocessing:
     own = _fetched(_imported("transformers", name).AutoImageProcessor, name).to_dict()
     size = own["crop_size"] if own.get("do_center_crop") else own["size"]
     side = size.get("height") or size["shortest_edge"]
+    resized = own["size"].get("height") or own["size"]["shortest_edge"]
+    # ResNet's and ConvNeXt's have no crop size, and crop by a share below 384 pixels.
+    share = own.get("crop_pct") if side == resized and side < 384 else None
+    interpolation = Image.Resampling(own.get("resample", Image.Resampling.BILINEAR)).name.lower()
+    fit = interpolation, share or side / resized
     if not own.get("do_normalize", True):
-        return Preprocessing(side, (0, 0, 0), (1, 1, 1))
-    return Preprocessing(side, tuple(own["image_mean"]), tuple(own["image_std"]))
+        return Preprocessing(side, (0, 0, 0), (1, 1, 1), *fit)
+    return Preprocessing(side, tuple(own["image_mean"]), tuple(own["image_std"]), *fit)
 
 
 def _fetched(kind: Any, name: str, **settings: Any) -> Any:
@@ -235,7 +262,7 @@ def _with_head(
     classes: int,
     tasks: int | None,
     usual: Preprocessing,
-    pretrained: bool,
+    pretrained: bool | None,
 ) -> Classifier:
     tried = tuple(shape or (3, usual.side, usual.side))
     try:
@@ -247,9 +274,10 @@ def _with_head(
             "benchmark.image_size in a config. timm's ViTs take a size in model.args.img_size."
         ) from None
     model = Classifier(backbone.train(), Head(features, classes, tasks))
-    model.is_pretrained = pretrained
-    if shape is None:
-        model.preprocessing = usual
+    model.is_pretrained = bool(pretrained)
+    model.is_random_by_default = pretrained is None
+    if shape is None or pretrained:
+        model.preprocessing = usual if shape is None else replace(usual, resizes=False)
     return model
 
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.data import trees
@@ -18,12 +17,8 @@ DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Network:
-    def __init__(
-        self, model: nn.Module, device: torch.device, precision: str, sees_all_rows: bool = False
-    ) -> None:
-        """With `sees_all_rows`, BatchNorm takes its statistics from the rows of all ranks."""
+    def __init__(self, model: nn.Module, device: torch.device, precision: str) -> None:
         self.model = model
-        self._sees_all_rows = sees_all_rows
         self._device = device
         self._precision = precision
         self._arguments = inspect.signature(_unwrapped(model).forward).parameters.keys()
@@ -41,10 +36,7 @@ class Network:
         dtype = DTYPES[self._precision]
         if rows == 0:  # a row of weight zero keeps this rank in step with the others
             inputs = trees.one_row_of_zeros(inputs)
-        with (
-            torch.autocast(self._device.type, dtype) if dtype else nullcontext(),
-            self._running_statistics() if rows < 2 and not self._sees_all_rows else nullcontext(),
-        ):
+        with torch.autocast(self._device.type, dtype) if dtype else nullcontext():
             output = forward(inputs)
         return output if rows else trees.take(output, slice(0))
 
@@ -96,23 +88,6 @@ class Network:
             return calls[-1].input
         return _input_of_last_layer(calls, self.logits_in(output))
 
-    @contextmanager
-    def _running_statistics(self) -> Iterator[None]:
-        """One row has no batch statistics, and must not spoil the running ones."""
-        paused = [
-            module
-            for module in self.model.modules()
-            if module.training and isinstance(module, _BatchNorm)
-            if not isinstance(module, nn.SyncBatchNorm)
-        ]
-        for module in paused:
-            module.training = False
-        try:
-            yield
-        finally:
-            for module in paused:
-                module.training = True
-
     def frozen(
         self,
         copied: Callable[[nn.Module], nn.Module] = copy.deepcopy,
@@ -138,6 +113,10 @@ class FrozenModel(Network):
         return self.logits_in(self._output_of(self, x, task))
 
     __call__ = logits
+
+
+def takes_task(model: nn.Module) -> bool:
+    return "task" in inspect.signature(_unwrapped(model).forward).parameters
 
 
 def _unwrapped(model: Any) -> nn.Module:

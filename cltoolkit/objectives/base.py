@@ -30,7 +30,7 @@ class Objective:
             Strategies see it as `rows.logits`.
         """
         # The trainer's own network is around this call, and has seen to precision and BatchNorm.
-        network = Network(model, rows.task.device, "fp32", sees_all_rows=True)
+        network = Network(model, rows.task.device, "fp32")
         return network.logits(rows.x, rows.task)
 
     def losses(self, outputs: torch.Tensor, rows: Any) -> torch.Tensor:

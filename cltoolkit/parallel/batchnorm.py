@@ -5,6 +5,7 @@ may do more than normalise, as timm's do. This takes the place of `functional.ba
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch.nn import functional
 from cltoolkit import distributed
 from cltoolkit.base.errors import InputError
 from cltoolkit.parallel import graph
+
+_is_filler: ContextVar[bool] = ContextVar("is_filler", default=False)
 
 
 class GlobalStatistics(torch.overrides.TorchFunctionMode):
@@ -36,22 +39,25 @@ def batch_norm(
 ) -> torch.Tensor:
     """All ranks call this together in training. `input` may have no rows.
 
-    A global batch of one row has no batch statistics, and is normalised by the running ones.
+    One value in each channel has no batch statistics, and is normalised by the running ones.
     """
     if not training:
         return functional.batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
     precise = torch.promote_types(input.dtype, torch.float32)
+    is_filler = _is_filler.get()
     with torch.no_grad():
-        rows, count, mean, variance = _global_moments(input, precise)
+        count, mean, variance = _global_moments(input[:0] if is_filler else input, precise)
         share = 1 / count  # of one value in its channel's statistics
         if running_mean is not None and running_var is not None:
-            is_batch = rows > 1
+            is_batch = count > 1
             mean = mean.where(is_batch, running_mean)
             unbiased = (variance * count / (count - 1)).where(is_batch, running_var)
             variance = variance.where(is_batch, running_var)
             share = share.where(is_batch, 0)
             running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)
             running_var.data.lerp_(unbiased.to(running_var.dtype), momentum)
+        if is_filler:
+            share = torch.zeros_like(share)
         mean, variance, share = mean.to(precise), variance.to(precise), share.to(precise)
     weight = torch.ones_like(mean) if weight is None else weight.to(precise)
     bias = torch.zeros_like(mean) if bias is None else bias.to(precise)
@@ -62,21 +68,20 @@ def batch_norm(
 
 
 def _global_moments(x: torch.Tensor, precise: torch.dtype) -> tuple[torch.Tensor, ...]:
-    """The rows, and each channel's count of values, mean and variance. All stay on the device."""
+    """Each channel's count of values, mean and variance. All stay on the device."""
     channels = x.shape[1]
     count = x.numel() // channels
-    sums = x.new_zeros(2 + 2 * channels, dtype=torch.float64)
+    sums = x.new_zeros(1 + 2 * channels, dtype=torch.float64)
     if count:
         unused = x.new_zeros(2, channels, dtype=precise)  # they decide the type of the results
         mean, variance = torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0)
         mean = mean.double()
-        sums[0].fill_(len(x))
-        sums[1].fill_(count)
-        torch.mul(torch.cat([mean, variance.double().addcmul(mean, mean)]), count, out=sums[2:])
+        sums[0].fill_(count)
+        torch.mul(torch.cat([mean, variance.double().addcmul(mean, mean)]), count, out=sums[1:])
     distributed.total(sums)
-    total = sums[1].clamp(min=1)
-    mean, square = (sums[2:] / total).chunk(2)
-    return sums[0], total, mean, (square - mean.square()).clamp(min=0)
+    total = sums[0].clamp(min=1)
+    mean, square = (sums[1:] / total).chunk(2)
+    return total, mean, (square - mean.square()).clamp(min=0)
 
 
 class _ThroughStatistics(torch.autograd.Function):
@@ -106,7 +111,7 @@ class _ThroughStatistics(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise InputError(
                 "BatchNorm over several ranks has no second derivative, which create_graph=True "
-                "asks for. Put those layers in evaluation mode, or use GroupNorm."
+                "asks for. Set train.sync_batchnorm to false, or use GroupNorm."
             )
         x, weight, mean, variance, share = context.saved_tensors
         sums = distributed.total(torch.stack([of_weight, of_bias]))
@@ -117,6 +122,19 @@ class _ThroughStatistics(torch.autograd.Function):
 
 def without_filler(normalise: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> Any:
     """For a rank with no rows, whose model runs on one that must not count in the statistics."""
-    # torch's SyncBatchNorm sends an empty input's statistics in that input's type.
+    token = _is_filler.set(True)
+    try:
+        return normalise(x)
+    finally:
+        _is_filler.reset(token)
+
+
+def without_filler_for_torch(normalise: Callable[..., torch.Tensor], x: torch.Tensor) -> Any:
+    """The same for a SyncBatchNorm. It sends an empty input's statistics in that input's type."""
     nothing = normalise(x[:0].to(torch.promote_types(x.dtype, torch.float32)))
-    return torch.cat([nothing.to(x.dtype), torch.zeros_like(x)])
+    return torch.cat([nothing.to(x.dtype), _uneven(x)])
+
+
+def _uneven(x: torch.Tensor) -> torch.Tensor:
+    """Values for the filler. Equal ones could make a later norm 0, and its gradient NaN."""
+    return torch.linspace(0.25, 0.75, x.numel(), dtype=x.dtype, device=x.device).view(x.shape)

@@ -4,76 +4,25 @@ FSDP matches the ranks' collectives by their order alone. Ranks that leave diffe
 block unused would sum unrelated gradients, and ranks that call different blocks would mix weights.
 """
 
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from cltoolkit import distributed
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
-
-# A rank waits this long for the others to take the same new way, before it concludes that they
-# have taken the old one.
-MEETING_TIMEOUT = timedelta(minutes=5)
-
-_models = itertools.count()
+from cltoolkit.parallel.order import CallOrder
 
 
-class BlockOrder:
-    """Refuses ranks that call different blocks, before their collectives can meet.
-
-    All ranks have called the same blocks so far, so all expect the same one next. Only a rank that
-    departs from that asks the others, and a model that always runs alike costs no communication.
-    """
-
-    def __init__(self) -> None:
-        self._prefix = f"cltoolkit/blocks/{next(_models)}"
-        self._last_two = "", ""
-        self._expected: dict[tuple[str, str], str] = {}
-        self._events = 0
-        self._meetings = 0
-
-    def note(self, event: str) -> None:
-        """`event` is what this rank is about to do, such as "calls experts.2"."""
-        self._events += 1
-        if self._expected.get(self._last_two) != event:
-            self._meet(event)
-            self._expected[self._last_two] = event
-        self._last_two = self._last_two[1], event
-
-    def _meet(self, event: str) -> None:
-        self._meetings += 1
-        store = dist.PrefixStore(self._prefix, distributed.group_store())
-        own = f"{self._events} {event}"
-        first = store.compare_set(f"{self._meetings}/event", "", own).decode()
-        if first != own:
-            store.set(f"{self._meetings}/outcome", own)
-            raise _different_blocks(event, first)
-        if store.add(f"{self._meetings}/ranks", 1) == distributed.world_size():
-            store.set(f"{self._meetings}/outcome", own)
-            for name in ("event", "ranks", "outcome"):
-                store.delete_key(f"{self._meetings - 1}/{name}")
-        try:
-            store.wait([f"{self._meetings}/outcome"], MEETING_TIMEOUT)
-        except RuntimeError:  # each kind of store has its own
-            raise _different_blocks(event, "0 does not") from None
-        if (other := store.get(f"{self._meetings}/outcome").decode()) != own:
-            raise _different_blocks(event, other)
-
-
-def _different_blocks(event: str, other: str) -> InputError:
-    return InputError(
-        f'With parallel="fsdp", all ranks must call the same blocks in the same order. Rank '
-        f"{distributed.rank()} {event} where another {other.partition(' ')[2]}. Call every expert "
-        'on every rank, also with no rows, or use parallel="ddp".'
+def _block_order() -> CallOrder:
+    return CallOrder(
+        'With parallel="fsdp", all ranks must call the same blocks in the same order.',
+        'Call every expert on every rank, also with no rows, or use parallel="ddp".',
     )
 
 
@@ -155,5 +104,5 @@ def _with_zero_gradients(shards: list[Any]) -> list[nn.Parameter]:
 class Guards:
     """Those of one sharded model."""
 
-    order: BlockOrder = field(default_factory=BlockOrder)
+    order: CallOrder = field(default_factory=_block_order)
     used: UsedWeights = field(default_factory=UsedWeights)

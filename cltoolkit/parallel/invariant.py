@@ -36,11 +36,10 @@ class _Pass:
 
 
 class Invariant(overrides.TorchFunctionMode):
-    def __init__(self, trained: nn.Module, device: torch.device, micro_batches: int) -> None:
+    def __init__(self, trained: nn.Module, device: torch.device) -> None:
         super().__init__()
         self._trained = trained
         self._device = device
-        self._micro_batches = micro_batches
         self._is_in_step = False
         self._is_in_attention = False
         self._pass: _Pass | None = None
@@ -185,11 +184,8 @@ class Invariant(overrides.TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Any:
-        if not training:
-            return NotImplemented
-        if self._micro_batches > 1:
-            raise _cannot("BatchNorm sees one part of train.accumulate at a time. Set that to 1")
-        if not distributed.has_peers() and (len(input) > 1 or running_mean is None):
+        """For a model that calls the function itself. BatchNorm's layers do not get here."""
+        if not training or not distributed.has_peers():
             return NotImplemented
 
         def normalise(x: torch.Tensor) -> torch.Tensor:

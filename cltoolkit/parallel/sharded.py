@@ -7,7 +7,7 @@ their gradients itself. Every function here also takes modules and tensors that 
 import copy
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -75,6 +75,7 @@ def shard(
         settings["mp_policy"] = policy
         for layer in filter(_needs_float32, model.modules()):
             _widen_in_forward(layer)
+        _autocast_in_forward(model, partial(torch.autocast, device.type, compute_dtype))
     guards = Guards()
     names = {module: name for name, module in model.named_modules()}
     for unit in (*_untied(blocks_of(model), model), model):
@@ -85,6 +86,17 @@ def shard(
         root.set_reduce_scatter_unused_params(True)
     root._get_fsdp_state()._lazy_init()  # or the first block to be called would become the root
     move_whole_parts(model, device)
+
+
+def _autocast_in_forward(model: nn.Module, autocast: Callable[[], Any]) -> None:
+    """Its weights are gathered in half precision also where a hook or the user calls it."""
+    stack = ExitStack()
+
+    def begin(*_: Any) -> None:
+        stack.enter_context(autocast())
+
+    model.register_forward_pre_hook(begin)
+    model.register_forward_hook(lambda *_: stack.close(), always_call=True)
 
 
 def _guard(unit: nn.Module, name: str, guards: Guards, shard_unit: Callable[[], Any]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import tomli_w
 import torch
 
-from cltoolkit.base import files, run_files
+from cltoolkit.base import files, releases, run_files
 from cltoolkit.base.console import log
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.run_files import CHECKPOINTS, CONFIG, FAILURE, METRICS, MODEL, RESULTS, RUN
@@ -38,6 +38,7 @@ class RunFolder:
             "format": run_files.FORMAT,
             "id": earlier.get("id") or uuid.uuid4().hex[:12],
             "attempts": earlier.get("attempts", 0) + 1,
+            "releases": releases.with_this_one(earlier),
             "settings": settings.decisive,
         }
 

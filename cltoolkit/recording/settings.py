@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from cltoolkit.base import secrets
 from cltoolkit.base.options import Section, without_none
+from cltoolkit.base.releases import KEPT_IF_UNSET
 
 # These change no batch, and the arithmetic no more than another number of ranks does.
 _FREE = (
@@ -39,13 +41,17 @@ class Settings:
         if isinstance(config, Section):
             defaults |= type(config)().model_dump()
             config = config.model_dump()
-        given = as_json(config or {})
+        given = secrets.masked(as_json(config or {}))
         return cls(
             without_none(own | given), of_config(given) | of_config(own), flattened(defaults)
         )
 
     def with_built(self, built: Mapping[str, Any]) -> Self:
-        return replace(self, decisive=self.decisive | flattened(built, "built."))
+        return replace(self, decisive=self.decisive | secrets.masked(flattened(built, "built.")))
+
+    def with_train(self, values: Mapping[str, Any]) -> Self:
+        config = self.config | {"train": self.config["train"] | dict(values)}
+        return replace(self, config=config, decisive=self.decisive | flattened(values, "train."))
 
     def extending(self) -> Self:
         return replace(self, may_extend=True)
@@ -53,11 +59,14 @@ class Settings:
     def differences(self, earlier: Mapping[str, Any]) -> list[str]:
         """Each setting that is not as `earlier` has it, in words."""
         now = json.loads(json.dumps(self.decisive))
+        earlier = secrets.masked(earlier)
         changed = {}
         for key in [*now, *(key for key in earlier if key not in now)]:
             # What objects tell on one side only comes from another release of some library.
             is_on_both = key in now and key in earlier
             if not is_on_both and (self.defaults is None or key.startswith("built.")):
+                continue
+            if key.removeprefix("train.") in KEPT_IF_UNSET and now.get(key) is None:
                 continue
             default = (self.defaults or {}).get(key)
             values = now.get(key, default), earlier.get(key, default)

@@ -43,6 +43,7 @@ MAX_STARTS = 3  # of a relay that keeps losing wandb's service
 OPTIONS = "options.json"  # in a run's wandb folder, for `upload`
 # With these, which a sweep's agent sets, wandb puts every run of the process into the trial's.
 _TRIAL_VARIABLES = "WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH"
+_OF_THE_SHELL = "project", "entity"
 
 _first_of_trial: dict[str, str] = {}  # our id of the first run in each trial
 
@@ -69,8 +70,14 @@ def relaying(
     init = options.model_dump() | {"id": run_id, "config": config, "mode": mode}
     init["name"] = options.name or os.environ.get("WANDB_NAME") or folder.name
     (folder / "wandb").mkdir(exist_ok=True)
-    files.write_text(folder / "wandb" / OPTIONS, json.dumps(init))
-    supervisor = _Supervisor(folder, init, _stands_for_trial(run_id))
+    is_trial = _stands_for_trial(run_id)
+    # An upload may run in another environment.
+    found = {key: init[key] or os.environ.get(f"WANDB_{key.upper()}") for key in _OF_THE_SHELL}
+    found["id"] = (
+        os.environ["WANDB_RUN_ID"] if is_trial and "WANDB_SWEEP_ID" in os.environ else run_id
+    )
+    files.write_text(folder / "wandb" / OPTIONS, json.dumps(init | found))
+    supervisor = _Supervisor(folder, init, is_trial)
     supervisor.start()
     ending = FAILED
     try:
@@ -97,7 +104,10 @@ def upload(folder: Path) -> None:
     require_wandb()
     init = run_files.read_json(folder / "wandb" / OPTIONS)
     if init is None:
-        raise InputError(f"{folder} has no wandb/{OPTIONS}. Give a run that has logged to wandb.")
+        raise InputError(
+            f"{folder} has no wandb/{OPTIONS}. Give the output folder of a run or a sweep that has "
+            "logged to wandb. For a run of cltoolkit 0.1, use `wandb sync`."
+        )
     try:
         with files.locked(folder / ".lock", patience=0):
             supervisor = _Supervisor(folder, init, stands_for_trial=False)

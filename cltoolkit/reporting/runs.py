@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cltoolkit.base import run_files
+from cltoolkit.base import run_files, secrets
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.run_files import CONFIG, FAILURE, RESULTS, RUN, SWEEP
 from cltoolkit.reporting.score import Score
@@ -92,7 +92,8 @@ def _read(folder: Path, name: str) -> Run:
     run = Run(name, "missing", "it has not started")
     if record is not None:
         rows = list(run_files.read_metrics(folder))
-        run.settings = _settings(folder, record["settings"], rows)
+        run.settings = secrets.masked(_settings(folder, record["settings"], rows))
+        _note_batchnorm(run.settings, record["settings"], results or {})
         run.state = "unfinished"
         run.reason = f"it is at step {rows[-1]['step'] if rows else 0}"
         if results is not None:
@@ -112,6 +113,18 @@ def _read(folder: Path, name: str) -> Run:
         run.state = "failed"
         run.reason = text.strip().partition("\n")[0]
     return run
+
+
+def _note_batchnorm(
+    settings: dict[str, Any], recorded: dict[str, Any], results: dict[str, Any]
+) -> None:
+    """Where each rank had statistics of its own, the number of ranks is part of the experiment."""
+    is_local = settings.pop("train.sync_batchnorm", None) is False
+    layers = (value for key, value in recorded.items() if key.startswith("built.model"))
+    has_layer = any(isinstance(layer, list) and layer[:1] == ["BatchNorm"] for layer in layers)
+    ranks = results.get("world_size", 1)
+    if is_local and has_layer and ranks > 1 and not settings.get("train.world_invariant"):
+        settings["train.sync_batchnorm"] = f"false, on {ranks} ranks"
 
 
 def _own_figures(results: dict[str, Any]) -> dict[str, float]:

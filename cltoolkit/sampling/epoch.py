@@ -90,9 +90,29 @@ class Epoch:
         return positions if self.oversample else np.minimum(positions, self.sizes)
 
     def draw(self, start: int, stop: int, rank: int, world: int) -> Draw:
-        """The rows `[rank::world]` of the steps from `start` up to `stop`."""
+        """A rank's rows of the steps from `start` up to `stop`."""
         positions = self.positions(start, stop)
-        return Draw(*_draw(positions, self.sizes, start, self.key, self.shuffle, rank, world))
+        firsts = self.first_rows(start, stop, rank, world)
+        return Draw(*_draw(positions, self.sizes, start, self.key, self.shuffle, firsts, world))
+
+    def first_rows(self, start: int, stop: int, rank: int, world: int) -> np.ndarray:
+        """For each step, the `first` for which a rank has the global batch's `[first::world]`."""
+        if world == 1 or len(self.sizes) == 1:
+            return np.full(stop - start, rank)
+        return rotated(self.key, start, stop, rank, world)
+
+
+@kernel
+def rotated(key: int, start: int, stop: int, rank: int, world: int) -> np.ndarray:
+    """In each round of `world` steps, a rank has each place once, so it gets each group's share.
+
+    The key decides where a round begins. Otherwise a group that comes every `world` steps, or an
+    epoch of one step, would always fall to the same ranks.
+    """
+    firsts = np.empty(stop - start, np.int64)
+    for step in range(start, stop):
+        firsts[step - start] = (rank + step + mix(mix(key, -1), step // world) % world) % world
+    return firsts
 
 
 @kernel
@@ -102,7 +122,7 @@ def _draw(
     first_step: int,
     key: int,
     shuffle: bool,
-    rank: int,
+    firsts: np.ndarray,
     world: int,
 ) -> tuple[np.ndarray, ...]:
     steps = len(positions) - 1
@@ -115,14 +135,14 @@ def _draw(
         for group in range(groups):
             global_counts[step, group] = positions[step + 1, group] - positions[step, group]
             size += global_counts[step, group]
-        rows += (size - rank + world - 1) // world
+        rows += (size - firsts[step] + world - 1) // world
     row_group = np.empty(rows, np.int64)
     row_index = np.empty(rows, np.int64)
     row_key = np.empty(rows, np.int64)
     row = 0
     for step in range(steps):
         step_key = mix(mix(key, 0), first_step + step)
-        slot = rank
+        slot = firsts[step]
         group_start = 0
         for group in range(groups):
             first_row = row

@@ -24,7 +24,8 @@ class DistributedGroupSampler:
     """Yields this rank's indices into the concatenation of several groups, one list per step.
 
     A global batch is a pure function of (seed, epoch, step). It holds the groups in order, each in
-    its ratio, and rank r takes its rows `[r::num_replicas]`. Nothing is padded.
+    its ratio. Each rank takes every `num_replicas`-th row, and nothing is padded. With several
+    groups the ranks take turns at the places, so that each gets each group in its ratio over time.
 
     Args:
         group_sizes: An int, or anything with a length, for each group.

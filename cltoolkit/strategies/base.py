@@ -1,15 +1,11 @@
 """What a callback and a strategy may do: their hooks."""
 
 import inspect
-from collections.abc import Callable, Hashable
-from difflib import get_close_matches
-from functools import cache, partial
-from typing import Any, ClassVar, Self, cast
+from typing import Any, Self
 
 import torch
 
-from cltoolkit.base.console import say_once
-from cltoolkit.base.errors import InputError, suggestion
+from cltoolkit.base.errors import InputError
 from cltoolkit.memory import Buffer
 from cltoolkit.strategies.phase import Group, Phase
 from cltoolkit.strategies.rows import Context, Rows
@@ -21,13 +17,8 @@ CALLBACK_HOOKS = (
 )
 STRATEGY_HOOKS = (
     *CALLBACK_HOOKS,
-    *("adapt_model", "training_phase", "groups", "train_step", "loss", "extra_loss"),
-    *("adjust_gradients", "predict"),
-)
-# Strategies that were written before these hooks may use their names for something else.
-_LATER_HOOKS = (
-    *("end_epoch", "end_phase", "begin_evaluation", "end_evaluation"),
-    *("adapt_model", "training_phase", "train_step"),
+    *("adapt_model", "training_phase", "groups", "train_step", "total_loss", "loss"),
+    *("extra_loss", "adjust_gradients", "predict"),
 )
 
 
@@ -38,10 +29,8 @@ class Callback:
     models, anything with a `state_dict`, and lists, dicts and dataclasses of them.
     """
 
-    _hooks = CALLBACK_HOOKS
     _arguments: dict[str, Any]
     _has_trained = False
-    _if_not_saved: ClassVar[dict[str, Any]] = {}  # attributes, for checkpoints older than they are
 
     def __new__(cls, *arguments: Any, **named: Any) -> Self:
         # A resume is refused if these differ from the checkpoint's.
@@ -54,14 +43,6 @@ class Callback:
 
     def __init__(self) -> None:
         pass
-
-    def __init_subclass__(cls) -> None:
-        """Warn of a method that is meant as a hook, and would never be called."""
-        for name, value in vars(cls).items():
-            is_near = name.startswith(("before_", "after_", "on_")) or name in STRATEGY_HOOKS
-            is_near = is_near or bool(get_close_matches(name, cls._hooks, 1, 0.85))
-            if callable(value) and is_near and name not in cls._hooks:
-                say_once(f"{cls.__name__}.{name} is not a hook. {suggestion(name, cls._hooks)}")
 
     def begin_experience(self, context: Context) -> None:
         """Called once, before the experience's first step."""
@@ -79,20 +60,23 @@ class Callback:
         """Called once, after the last phase and the buffer's update, and before evaluation."""
 
     def begin_evaluation(self, context: Context) -> None:
-        """Called before each evaluation, also one in mid-experience."""
+        """Called before each evaluation, also `context.evaluate` and `Trainer.predict`."""
 
     def end_evaluation(self, context: Context, figures: dict[str, float]) -> None:
-        """Called with what the evaluation logs, such as `figures["accuracy/mean"]`."""
+        """Called with what the evaluation logs, such as `figures["accuracy/mean"]`.
+
+        Each call of `begin_evaluation` is followed by one. After `Trainer.predict` it gets {}.
+        """
 
 
 class Strategy(Callback):
     """Plain fine-tuning, and the base of every method. Override the hooks that yours needs."""
 
-    _hooks = STRATEGY_HOOKS  # type: ignore[assignment]
     buffer: Buffer | None = None
     # For refusals at the start. Each class of ours sets the first for itself: it is not inherited.
     _serves_any_objective = True
     _needs_whole_weights = False
+    _takes_steps = True
 
     def adapt_model(self, context: Context) -> None:
         """Add, replace or attach layers for this experience. A resume calls it again for each."""
@@ -108,7 +92,7 @@ class Strategy(Callback):
 
     def train_step(self, step: Step) -> None:
         """Learn from one batch. Override it for a look-ahead, or for several updates."""
-        step.backward(partial(Strategy.total_loss, self))
+        step.backward(self.total_loss)
         self.adjust_gradients(step)
         step.update()
 
@@ -148,7 +132,7 @@ class Combined(Strategy):
                 f"Only strategies are added with +. Pass the {type(penalty).__name__} to Trainer, "
                 "in callbacks=[...]."
             )
-        for name in ("groups", "training_phase", "train_step", "loss", "predict"):
+        for name in ("groups", "training_phase", "train_step", "total_loss", "loss", "predict"):
             if overrides(penalty, name):
                 raise InputError(
                     f"{type(penalty).__name__} has its own `{name}`, so it cannot be added to "
@@ -162,8 +146,8 @@ class Combined(Strategy):
         return self.method.buffer
 
     def _both(self, name: str, *arguments: Any) -> None:
-        hook(self.method, name)(*arguments)
-        hook(self.penalty, name)(*arguments)
+        getattr(self.method, name)(*arguments)
+        getattr(self.penalty, name)(*arguments)
 
     def adapt_model(self, context: Context) -> None:
         self._both("adapt_model", context)
@@ -172,15 +156,15 @@ class Combined(Strategy):
         self._both("begin_experience", context)
 
     def training_phase(self, context: Context, number: int) -> Phase | None:
-        return hook(self.method, "training_phase")(context, number)
+        return self.method.training_phase(context, number)
 
     def groups(self, context: Context) -> list[Group]:
         return self.method.groups(context)
 
     def train_step(self, step: Step) -> None:
-        if overrides(self.method, "train_step"):
+        if overrides(self.method, "train_step") or overrides(self.method, "total_loss"):
             step.add_penalty(self.penalty)
-            hook(self.method, "train_step")(step)
+            self.method.train_step(step)
         else:
             super().train_step(step)
 
@@ -211,7 +195,8 @@ class Combined(Strategy):
         self._both("begin_evaluation", context)
 
     def end_evaluation(self, context: Context, figures: dict[str, float]) -> None:
-        self._both("end_evaluation", context, figures)
+        self.penalty.end_evaluation(context, figures)
+        self.method.end_evaluation(context, figures)
 
     def predict(self, rows: Rows) -> torch.Tensor:
         return self.method.predict(rows)
@@ -224,35 +209,11 @@ def members(owner: Callback) -> list[Callback]:
     return [owner]
 
 
-def hook(owner: Callback, name: str) -> Callable[..., Any]:
-    if name in _LATER_HOOKS:
-        return partial(_later_hook(cast(Hashable, type(owner)), name), owner)
-    return getattr(owner, name)
-
-
 def overrides(owner: Callback, name: str) -> bool:
     """Whether the hook does anything but the default."""
+    if name in vars(owner):
+        return True
     if isinstance(owner, Combined):
-        return any(overrides(member, name) for member in members(owner))
-    if name in _LATER_HOOKS:
-        return _later_hook(cast(Hashable, type(owner)), name) is not getattr(Strategy, name)
-    return name in vars(owner) or getattr(type(owner), name) is not getattr(Strategy, name)
-
-
-@cache
-def _later_hook(owner: Any, name: str) -> Callable[..., Any]:
-    """From the class, and only if it takes the hook's arguments."""
+        return any(overrides(member, name) for member in (owner.method, owner.penalty))
     default = getattr(Strategy, name)
-    found = getattr(owner, name, default)
-    if not callable(found):
-        return default
-    expected = inspect.signature(default).parameters
-    try:
-        inspect.signature(found).bind(*expected)
-    except TypeError:
-        say_once(
-            f"{owner.__name__}.{name} is not called as a hook, since a hook of that name takes "
-            f"({', '.join(expected)}). Give it those arguments, or another name."
-        )
-        return default
-    return found
+    return getattr(type(owner), name, default) is not default

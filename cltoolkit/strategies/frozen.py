@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from cltoolkit.models.heads import Classifier
 from cltoolkit.strategies.base import Strategy
-from cltoolkit.strategies.needs import refuse_tasks, warn_if_not_pretrained
+from cltoolkit.strategies.needs import refuse_tasks, require_chosen_weights
 from cltoolkit.strategies.phase import Group
 from cltoolkit.strategies.rows import Context, Rows
 from cltoolkit.strategies.step import only
@@ -21,6 +21,10 @@ class OnFrozenFeatures(Strategy):
         self.train_first = train_first
         self.has_learnt = False
 
+    @property
+    def _takes_steps(self) -> bool:  # type: ignore[override]
+        return self.train_first
+
     def learn(self, features: torch.Tensor, labels: torch.Tensor, classes: int) -> None:
         """`features` are [samples, width], the same on all ranks. Labels are below `classes`."""
         raise NotImplementedError
@@ -32,7 +36,7 @@ class OnFrozenFeatures(Strategy):
     def begin_experience(self, context: Context) -> None:
         refuse_tasks(self, context)
         if not self.train_first:
-            warn_if_not_pretrained(self, context.model)
+            require_chosen_weights(self, context.model)
 
     def groups(self, context: Context) -> list[Group]:
         return super().groups(context) if self.train_first and not self.has_learnt else []
@@ -49,7 +53,7 @@ class OnFrozenFeatures(Strategy):
     def predict(self, rows: Rows) -> torch.Tensor:
         if not self.has_learnt:
             return super().predict(rows)
-        return only(self.scores(rows.features).float(), rows.context.classes)
+        return only(self.scores(rows.features), rows.context.classes)
 
 
 def class_sums(

@@ -1,7 +1,6 @@
 """Incremental classifier and representation learning."""
 
 from collections.abc import Callable
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -10,7 +9,6 @@ from torch.nn import functional
 from cltoolkit.data.images import Images, join
 from cltoolkit.strategies.exemplars import BUFFER_SIZE, ExemplarReplay, unit_features
 from cltoolkit.strategies.ncm import class_totals, nearness
-from cltoolkit.strategies.needs import say_loss_is_kept
 from cltoolkit.strategies.rows import Context, Rows, Tensors
 from cltoolkit.strategies.step import Step
 
@@ -24,11 +22,8 @@ class ICaRL(ExemplarReplay):
     mirror image.
 
     The loss is the mean over rows and outputs, as in the authors' code, whose learning rate of 2
-    goes with that. This is a correction: it used to be the sum over the classes seen. A run that
-    began with that loss keeps it.
+    goes with that.
     """
-
-    _if_not_saved: ClassVar = {"_has_earlier_loss": True}
 
     def __init__(
         self, buffer_size: int = BUFFER_SIZE, exemplars_per_class: int | None = None
@@ -37,7 +32,6 @@ class ICaRL(ExemplarReplay):
         self.teacher: Callable[..., torch.Tensor] | None = None
         self.distilled = torch.empty(0)
         self.totals: Tensors = {}
-        self._has_earlier_loss = False
 
     def begin_experience(self, context: Context) -> None:
         super().begin_experience(context)
@@ -50,9 +44,6 @@ class ICaRL(ExemplarReplay):
             before = self.teacher(step.x, step.task)
             targets[:, self.distilled] = before[:, self.distilled].sigmoid()
         losses = functional.binary_cross_entropy_with_logits(step.logits, targets, reduction="none")
-        if self._has_earlier_loss:
-            say_loss_is_kept(self)
-            return step.mean(losses[:, step.context.classes].sum(1))
         is_counted = step.context.masked(losses.new_zeros(losses.shape[1])) == 0
         return step.mean((losses * is_counted).sum(1) / is_counted.sum())
 

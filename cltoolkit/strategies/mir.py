@@ -46,7 +46,7 @@ class MIR(Strategy):
 
     def groups(self, context: Context) -> list[Group]:
         new = Group(context.experience.train, context.batch_size)
-        return [new, Group(self.buffer, 2 * self.candidates, joint=False)]
+        return [new, Group(self.buffer, 2 * self.candidates, joint=False, shrinks=False)]
 
     def train_step(self, step: Step) -> None:
         old, slots = self._candidates(step.replayed)

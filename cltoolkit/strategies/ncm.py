@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 from cltoolkit.strategies.base import Strategy
-from cltoolkit.strategies.needs import refuse_tasks, warn_if_not_pretrained
+from cltoolkit.strategies.needs import refuse_tasks, require_chosen_weights
 from cltoolkit.strategies.phase import Group
 from cltoolkit.strategies.rows import Context, Rows, Tensors
 
@@ -17,12 +17,14 @@ class NCM(Strategy):
     length.
     """
 
+    _takes_steps = False
+
     def __init__(self) -> None:
         self.totals: Tensors = {}
 
     def begin_experience(self, context: Context) -> None:
         refuse_tasks(self, context)
-        warn_if_not_pretrained(self, context.model)
+        require_chosen_weights(self, context.model)
 
     def groups(self, context: Context) -> list[Group]:
         return []
@@ -42,8 +44,8 @@ class NCM(Strategy):
 
 def class_totals(rows: Rows, features: torch.Tensor | None = None) -> Tensors:
     """The sum of each class's features, [classes, features], and its count, [classes]."""
-    members = functional.one_hot(rows.y, int(rows.context.classes.max()) + 1).float()
     features = rows.features if features is None else features
+    members = functional.one_hot(rows.y, int(rows.context.classes.max()) + 1).to(features.dtype)
     return {"features": members.T @ features, "counts": members.sum(0)}
 
 

@@ -3,7 +3,6 @@
 import torch
 from torch import nn
 
-from cltoolkit.base.console import say_once
 from cltoolkit.base.errors import InputError
 from cltoolkit.models.heads import Classifier, Head
 from cltoolkit.strategies.base import Strategy
@@ -30,20 +29,14 @@ def classifier_of(strategy: Strategy, context: Context) -> Classifier:
     return model
 
 
-def warn_if_not_pretrained(strategy: Strategy, model: nn.Module) -> None:
-    is_random = isinstance(model, Classifier) and model.is_pretrained is False
-    if is_random and list(model.get_submodule("backbone").parameters()):
-        say_once(
+def require_chosen_weights(strategy: Strategy, model: nn.Module) -> None:
+    """A method that keeps the backbone as it is gets nothing from weights that were forgotten."""
+    if isinstance(model, Classifier) and model.is_random_by_default and not model.is_pretrained:
+        raise InputError(
             f"{type(strategy).__name__} does not train the backbone, whose weights are random. Set "
-            "model.pretrained. If you have loaded weights yourself, set model.is_pretrained = True."
+            "pretrained to true, or to false if that is meant. If you have loaded weights "
+            "yourself, set model.is_pretrained = True."
         )
-
-
-def say_loss_is_kept(strategy: Strategy) -> None:
-    say_once(
-        f"This run began before {type(strategy).__name__}'s loss was corrected, and goes on with "
-        "the earlier one. For the corrected loss, choose another output."
-    )
 
 
 def is_among(labels: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ from cltoolkit.strategies.base import Strategy
 from cltoolkit.strategies.needs import (
     classifier_of,
     refuse_tasks,
-    warn_if_not_pretrained,
+    require_chosen_weights,
 )
 from cltoolkit.strategies.rows import Context, Rows
 from cltoolkit.strategies.step import Step, only
@@ -28,7 +28,7 @@ class OnFrozenVit(Strategy):
         """Freeze the backbone. Call it in the first experience's `adapt_model`."""
         model = classifier_of(self, context)
         vit = vit_in(model.backbone)
-        warn_if_not_pretrained(self, model)
+        require_chosen_weights(self, model)
         model.backbone.requires_grad_(False).eval()
         return vit
 

@@ -34,7 +34,8 @@ class Replay(Strategy):
         self.replay_batch_size = replay_batch_size
 
     def groups(self, context: Context) -> list[Group]:
+        size = self.replay_batch_size
         return [
             Group(context.experience.train, context.batch_size),
-            Group(self.buffer, self.replay_batch_size or context.batch_size),
+            Group(self.buffer, size or context.batch_size, shrinks=size is None),
         ]

@@ -1,8 +1,9 @@
 """One global batch, cut into its groups, and the updates that a strategy makes from it."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -16,6 +17,9 @@ class Updater(Protocol):
     """The optimizer's side of a step."""
 
     micro_batches: int
+
+    @property
+    def has_batch_statistics(self) -> bool: ...
 
     def backward(self, losses: Sequence[Callable[[], torch.Tensor]], afresh: bool) -> torch.Tensor:
         """Add the gradient of the mean of `losses`. With `afresh`, a new moment begins."""
@@ -35,17 +39,18 @@ class Layout(NamedTuple):
     local_counts: list[int]
     global_counts: list[int]
     joint_groups: int
-    rank: int | None  # None in a micro-batch
+    first_row: int  # this rank has the rows `[first_row::parts]` of the global batch
     parts: int  # ranks times micro-batches
     weights: torch.Tensor | None = None  # [groups]: the objective's, over all ranks
+    is_micro_batch: bool = False
 
     def share(self, first: int, stop: int) -> Share:
         """Of the groups from `first` up to `stop`."""
         count = sum(self.global_counts[first:stop])
         weight = None if self.weights is None else self.weights[first:stop].sum()
-        if self.rank is None:
+        if self.is_micro_batch:
             return Share(count, self.parts, None, weight)
-        offset = (self.rank - sum(self.global_counts[:first])) % self.parts
+        offset = (self.first_row - sum(self.global_counts[:first])) % self.parts
         return Share(count, self.parts, range(offset, count, self.parts), weight)
 
     def span(self, first: int, stop: int) -> slice:
@@ -118,14 +123,15 @@ class Step(Rows):
                 "each part of the batch. Write step.backward(lambda step: ...)."
             )
         function = loss if callable(loss) else lambda _: loss
-        parts = [self] if count == 1 else self._parts(count)
+        cuts = self._cuts(count) if count > 1 else []
+        parts = [self._part(cut, count) for cut in cuts] or [self]
         # Each micro-batch's logits of a language model are too large to keep.
         is_kept = count == 1 or isinstance(self._forward.context.objective, Classification)
         losses = [partial(self._penalised, function, part, is_kept) for part in parts]
         value = self._updater.backward(losses, afresh=is_function)
         self._backward_passes += 1
         if count > 1:
-            self._take_logits(parts)
+            self._take_logits(parts, cuts)
         return value
 
     def update(self) -> None:
@@ -161,32 +167,45 @@ class Step(Rows):
         for group in ("new", "replayed"):
             vars(self).pop(group, None)
 
-    def _parts(self, count: int) -> list["Step"]:
-        """Micro-batches, cut as ranks cut a global batch."""
-        whole = self._layout
-        starts = [whole.span(group, group).start for group in range(len(whole.local_counts))]
-        parts = []
-        for part in range(count):
-            cuts = [slice((part - start) % count, None, count) for start in starts]
-            sizes = zip(whole.local_counts, cuts, strict=True)
-            layout = whole._replace(
-                local_counts=[len(range(size)[cut]) for size, cut in sizes],
-                rank=None,
-                parts=whole.parts * count,
-            )
-            views = [
-                [view.take(cut) for view in group]
-                for group, cut in zip(self._views, cuts, strict=False)
-            ]
-            columns = self._all.take(slice(part, None, count))
-            parts.append(Step(self._forward.context, self._updater, columns, layout, views))
-        return parts
+    def _cuts(self, count: int) -> list[list[slice]]:
+        """For each micro-batch, its rows among this rank's of each group.
 
-    def _take_logits(self, parts: list["Step"]) -> None:
+        BatchNorm must see the same rows on any number of ranks, so there a micro-batch has the next
+        block of each group's global rows. Otherwise rows are dealt out, which evens the memory.
+        """
+        layout = self._layout
+        cuts: list[list[slice]] = [[] for _ in range(count)]
+        is_in_blocks = self._updater.has_batch_statistics
+        for group, size in enumerate(layout.global_counts):
+            places: Any = layout.share(group, group + 1).places
+            start = layout.span(group, group).start
+            bounds = [bisect_left(places, size * part // count) for part in range(count + 1)]
+            for part, cut in enumerate(cuts):
+                dealt = slice((part - start) % count, None, count)
+                cut.append(slice(*bounds[part : part + 2]) if is_in_blocks else dealt)
+        return cuts
+
+    def _part(self, cuts: list[slice], count: int) -> "Step":
+        whole = self._layout
+        groups = [self._all.take(whole.span(n, n + 1)).take(cut) for n, cut in enumerate(cuts)]
+        layout = whole._replace(
+            local_counts=[len(group.index) for group in groups],
+            parts=whole.parts * count,
+            is_micro_batch=True,
+        )
+        views = [
+            [view.take(cut) for view in group]
+            for group, cut in zip(self._views, cuts, strict=False)
+        ]
+        return Step(self._forward.context, self._updater, trees.joined(groups), layout, views)
+
+    def _take_logits(self, parts: list["Step"], cuts: list[list[slice]]) -> None:
         if all(part._forward.has_run for part in parts):
-            logits = parts[0].logits.new_empty(len(self.y), *parts[0].logits.shape[1:])
-            for number, part in enumerate(parts):
-                logits[number :: len(parts)] = part.logits.detach()
+            logits = parts[0].logits.new_empty(len(self.index), *parts[0].logits.shape[1:])
+            for part, own in zip(parts, cuts, strict=True):
+                for group, cut in enumerate(own[: self._layout.joint_groups]):
+                    values = part.logits.detach()[part._layout.span(group, group + 1)]
+                    logits[self._layout.span(group, group + 1)][cut] = values
             self.logits = logits
 
 

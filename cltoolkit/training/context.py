@@ -11,20 +11,18 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from cltoolkit import distributed
-from cltoolkit.base.console import say_once
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
 from cltoolkit.benchmarks.benchmark import Benchmark
 from cltoolkit.benchmarks.stream import Experience
 from cltoolkit.data import trees
-from cltoolkit.data.adapters import as_images, match_classes
+from cltoolkit.data.adapters import as_images
 from cltoolkit.data.images import Images, join
 from cltoolkit.models.heads import overlaid
 from cltoolkit.models.network import DTYPES, FrozenModel, Network
 from cltoolkit.objectives.base import Objective, row_weights
 from cltoolkit.objectives.metrics import Metric
 from cltoolkit.parallel import graph, sharded
-from cltoolkit.strategies.base import hook
 from cltoolkit.strategies.phase import Phase
 from cltoolkit.strategies.rows import Attached, Columns, Forward, Rows, Share, Tensors
 from cltoolkit.strategies.step import only
@@ -32,11 +30,12 @@ from cltoolkit.training import features, scoring
 from cltoolkit.training.feed import Feed
 from cltoolkit.training.learner import Learner
 from cltoolkit.training.monitor import Monitor
+from cltoolkit.training.pairs import Pairs
 from cltoolkit.training.passes import Passes
 from cltoolkit.training.position import Position
 from cltoolkit.training.pretrained import cached_backbone
 from cltoolkit.training.setup import Setup
-from cltoolkit.training.targets import check_data
+from cltoolkit.training.targets import check_data, with_runs_labels
 from cltoolkit.training.updates import Updates
 
 
@@ -78,12 +77,10 @@ class TrainingContext:
         self._seen_before: set[int] = set()  # this experience
         self._seen_tasks: set[int] = set()
         self._outputs_needed = 0
-        self._is_preparing = False  # for an evaluation
+        self.pairs = Pairs([setup.strategy, *setup.callbacks])
 
     def _network_of(self, model: nn.Module) -> Network:
-        train = self._setup.train
-        sees_all_rows = train.world_invariant or (train.sync_batchnorm and distributed.has_peers())
-        return Network(model, self.device, train.precision, sees_all_rows)
+        return Network(model, self.device, self._setup.train.precision)
 
     # The trainer calls these.
 
@@ -139,11 +136,6 @@ class TrainingContext:
         return torch.tensor(sorted(values), dtype=torch.int64, device=self.device)
 
     def grow_heads(self) -> None:
-        if len(self.tasks) > 1 and not all(head.per_task for head in self._learner.heads):
-            say_once(
-                "The data has task labels, but all tasks share the model's one head. For a head "
-                "each, make the model with tasks=1 (in a config, model.args.tasks = 1); it grows."
-            )
         seed = key_of("head", self._setup.seed, self.experience.index)
         self._learner.grow(self._outputs_needed, max(self._seen_tasks) + 1, seed)
 
@@ -175,9 +167,10 @@ class TrainingContext:
         self._check_tasks(images)
         predict = self._setup.strategy.predict
         has_classes = self._setup.has_classes
-        found = self.gather(
-            images, lambda rows: scoring.checked_scores(predict(rows), rows, has_classes)
-        )
+        with self._evaluation():
+            found = self.gather(
+                images, lambda rows: scoring.checked_scores(predict(rows), rows, has_classes)
+            )
         scoring.require_defined(int(scoring.undefined_rows(found)), len(found))
         return found
 
@@ -190,7 +183,7 @@ class TrainingContext:
             )
 
     def _like_the_run(self, data: Any, has_labels: bool) -> Images:
-        """A user's dataset, with the run's labels. The strategy gets ready to predict."""
+        """A user's dataset, with the run's labels."""
         if data is None:
             raise InputError(
                 "There is no data to evaluate. For context.experience.validation, hold some out "
@@ -200,33 +193,27 @@ class TrainingContext:
         if not len(images):
             raise InputError("The dataset to evaluate has no samples.")
         if self._setup.has_classes:
-            images = self._with_runs_labels(images, has_labels)
+            images = (
+                with_runs_labels(images, self._benchmark, self.experience) if has_labels else images
+            )
         else:
             images = images.with_own_targets()
         if has_labels:
             check_data(images, self._setup)
-        if not self._is_preparing:
-            self._is_preparing = True
-            try:
-                hook(self._setup.strategy, "begin_evaluation")(self)
-            finally:
-                self._is_preparing = False
         return images
 
-    def _with_runs_labels(self, images: Images, has_labels: bool) -> Images:
-        if has_labels and (names := self.experience.train.names) is not None:
-            images = match_classes(images, names, "the dataset to evaluate")
-        elif has_labels and images.names not in (None, tuple(map(str, range(len(images.classes))))):
-            say_once(
-                f"The run's classes have no names, so the dataset's {images.names[0]!r} is taken "
-                "for the label 0, and so on in order. If that is wrong, use its relabel."
-            )
-        if len(self.tasks) > 1 and images.targets.max() >= self._outputs_needed:
-            raise InputError(
-                f"The dataset has the label {images.targets.max()}, and this run's tasks have "
-                "labels of their own. Pass a test set of the benchmark, as in stream[0].test."
-            )
-        return images
+    @contextmanager
+    def _evaluation(self) -> Iterator[dict[str, float]]:
+        """The hooks around one that a hook or the user asks for. It yields figures to fill in."""
+        owners = self.pairs.to_begin()
+        figures: dict[str, float] = {}
+        for owner in self.pairs.beginning(owners):
+            owner.begin_evaluation(self)
+        try:
+            yield figures
+        finally:
+            for owner in self.pairs.ending(owners):
+                owner.end_evaluation(self, dict(figures))
 
     # Rows and our own strategies call these.
 
@@ -248,13 +235,13 @@ class TrainingContext:
         return self._pass_over(columns.x, partial(network.run, outputs, columns))
 
     def _pass_over(self, x: Any, forward: Callable[[], Any]) -> Any:
-        is_filler = trees.row_count(x) == 0
+        rows = trees.row_count(x)
         with (
-            self._learner.special_layers.adjusted(is_filler),
+            self._learner.special_layers.adjusted(rows),
             nullcontext() if self.invariant is None else self.invariant.forward(x),
         ):
             output = forward()
-        if is_filler:
+        if not rows:
             graph.note_filler(output)
         return output
 
@@ -389,7 +376,10 @@ class TrainingContext:
 
     def evaluate(self, data: Any, metrics: Mapping[str, Metric] | None = None) -> dict[str, float]:
         with self._monitor.clock(running=False):
-            found = self.scores([self._like_the_run(data, has_labels=True)], metrics=metrics)
+            images = self._like_the_run(data, has_labels=True)
+            with self._evaluation() as figures:
+                found = self.scores([images], metrics=metrics)
+                figures |= {f"{name}/mean": row[0] for name, row in found.items()}
         return {name: figures[0] for name, figures in found.items()}
 
     def cached(

@@ -123,6 +123,7 @@ class Evaluator:
         if not self.record.has_begun:
             self._hooks.begin_evaluation()
             self.record.has_begun = True
+        self._context.pairs.take_as_begun()
         self._hooks.seed("predict")
         validation = self._context.experience.validation
         found = {} if validation is None else self._context.scores([validation], pause)

@@ -1,9 +1,10 @@
-"""Adds a remedy to two errors that torch raises only on a GPU."""
+"""Adds a remedy to errors that torch raises for how the trainer runs a model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cltoolkit.base.errors import InputError
+from cltoolkit.base.options import TrainOptions
 from cltoolkit.training.strays import Strays
 
 _NOT_DETERMINISTIC = " does not have a deterministic implementation"
@@ -11,7 +12,7 @@ _TWO_DEVICES = ("on the same device", "should be the same")
 
 
 @contextmanager
-def gpu_errors_explained(strays: Strays) -> Iterator[None]:
+def errors_explained(strays: Strays, options: TrainOptions) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -24,4 +25,13 @@ def gpu_errors_explained(strays: Strays) -> Iterator[None]:
             ) from error
         if any(sign in str(error) for sign in _TWO_DEVICES) and (advice := strays.on_the_host()):
             raise InputError(advice) from error
+        if _TWO_DEVICES[0] in str(error):
+            error.add_note(
+                "A tensor of your own goes to the step's device with .to(context.device)."
+            )
+        if options.parallel == "fsdp" and options.precision == "bf16" and "BFloat16" in str(error):
+            error.add_note(
+                "FSDP gathers all weights in bf16. Where autocast is off, cast the weight too, as "
+                "in functional.linear(x.float(), layer.weight.float())."
+            )
         raise

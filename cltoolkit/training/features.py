@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from cltoolkit import distributed
-from cltoolkit.base import files
+from cltoolkit.base import files, privacy
 from cltoolkit.base.console import log, say
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
@@ -43,7 +43,7 @@ def cached(
     if not len(images):
         return images
     facts = identity.in_full(made_with), identity.of_layers(module), dict(module.state_dict())
-    home = files.cache_folder(cache_dir) / "features" / f"v{FORMAT}-{digest(facts)[:16]}"
+    home = _folder(cache_dir) / f"v{FORMAT}-{digest(facts)[:16]}"
 
     def outputs_of(some: Images) -> np.ndarray:
         with evaluating(module):
@@ -58,6 +58,18 @@ def cached(
         parts.append(Images.of(TableSource(table, own.ids), *labels, names=images.names))
         places.append(np.arange(len(images))[where])
     return join(parts).take(np.argsort(np.concatenate(places)))
+
+
+def _folder(cache_dir: str | None) -> Path:
+    """Features tell much of the images and of the weights, so only this user can read them."""
+    folder = files.cache_folder(cache_dir) / "features"
+    try:
+        return privacy.own_folder(folder)
+    except OSError as error:
+        raise InputError(
+            f"Features cannot be cached in {folder.parent}: {error.strerror}. Set loader.cache_dir "
+            "to a writable folder."
+        ) from None
 
 
 def _require_frozen(module: nn.Module) -> None:

@@ -23,7 +23,7 @@ from cltoolkit.memory import Buffer
 from cltoolkit.memory.slots import Slots
 from cltoolkit.models.heads import CACHED_FEATURES
 from cltoolkit.objectives.base import Objective, row_weights
-from cltoolkit.sampling.epoch import Draw
+from cltoolkit.sampling.epoch import Draw, rotated
 from cltoolkit.sampling.permutation import shuffled
 from cltoolkit.sampling.sampler import DistributedGroupSampler
 from cltoolkit.strategies.phase import Group
@@ -84,11 +84,15 @@ class Feed:
             group.global_batch_size if len(part) else 0
             for group, part in zip(fixed, parts, strict=True)
         ]
+        self.plan = key_of(str([sizes, list(map(len, parts)), self.views.counts]))
+        if not steps and not all(group.shrinks for group in groups):
+            sizes[0] = min(sizes[0], len(parts[0]))
         self._first_size = sizes[0]
+        self._buffers = buffers
         pools = [buffer.pool for buffer in self._live]
         self.data = join([*parts, *pools]).compact()
         self._pool_starts = np.cumsum([sum(map(len, parts)), *map(len, pools)]).tolist()
-        self._first_rows: dict[tuple[int, int], np.ndarray] = {}
+        self._new_rows_by_step: dict[tuple[int, int], np.ndarray] = {}
         self._has_features = False
         self.epoch_steps = 0  # a later phase may draw on a buffer that is still empty
         if len(parts[0]) or phase == 0:
@@ -97,7 +101,6 @@ class Feed:
             ratios: Any = sizes
             self._sampler = DistributedGroupSampler(parts, batch_size, ratios, lead, seed=self._key)
             self.epoch_steps = steps or len(self._sampler)
-        self.plan = key_of(str([sizes, list(map(len, parts)), self.views.counts]))
 
     def use_features(self, features: Images) -> None:
         """The backbone's outputs for `data`, which then take its place."""
@@ -118,7 +121,24 @@ class Feed:
         """The epoch, and the step in it."""
         return divmod(position.phase_step, self.epoch_steps)
 
-    def cut(self, batch: Batch, objective: Objective, with_keys: bool) -> Cut:
+    def _first_rows_of(self, epoch: int, rank: int, world: int, start: int, stop: int) -> Any:
+        plan = self._sampler.plan(epoch)
+        if self._live_groups and world > 1:  # the sampler may know of only one group
+            return rotated(plan.key, start, stop, rank, world)
+        return plan.first_rows(start, stop, rank, world)
+
+    def _first_row(self, position: Position) -> int:
+        """This rank has the rows `[first::world]` of the step's global batch."""
+        if not distributed.has_peers():
+            return 0
+        epoch, step = self.place(position)
+        ranks = distributed.rank(), distributed.world_size()
+        return int(self._first_rows_of(epoch, *ranks, step, step + 1)[0])
+
+    def cut(self, batch: Batch, position: Position, objective: Objective, with_keys: bool) -> Cut:
+        first = self._first_row(position)
+        for buffer in self._buffers:
+            buffer.first_row = first
         x = {CACHED_FEATURES: batch.x} if self._has_features else batch.x
         columns = Columns(x, batch.y, batch.task, batch.index)
         groups = len(self.views.counts)
@@ -126,7 +146,7 @@ class Feed:
             batch.local_counts[:groups],
             batch.global_counts[:groups],
             self._joint_groups,
-            distributed.rank(),
+            first,
             distributed.world_size(),
         )
         if with_keys:
@@ -139,7 +159,7 @@ class Feed:
     def _keys(self, batch: Batch, layout: Layout) -> torch.Tensor:
         """Each row's place in the global batch, and its view."""
         counted = torch.arange(sum(layout.local_counts), device=batch.index.device)
-        first = counted * layout.parts + distributed.rank()
+        first = counted * layout.parts + layout.first_row
         later = [
             first[layout.span(group, group + 1)] + (view << 40) for group, view in self.views.later
         ]
@@ -156,12 +176,14 @@ class Feed:
     def _new_rows(self, position: Position) -> np.ndarray:
         """The first group's rows in a step's global batch, as positions in that group."""
         epoch, step = self.place(position)
-        if (epoch, step) not in self._first_rows:
+        if (epoch, step) not in self._new_rows_by_step:
             stop = min(step + _STEPS_AHEAD, self.epoch_steps)
             draw = self._sampler.plan(epoch).draw(step, stop, 0, 1)
             rows = np.split(draw.index[draw.group == 0], draw.global_counts[:-1, 0].cumsum())
-            self._first_rows = {(epoch, number): part for number, part in enumerate(rows, step)}
-        return self._first_rows[epoch, step]
+            self._new_rows_by_step = {
+                (epoch, number): part for number, part in enumerate(rows, step)
+            }
+        return self._new_rows_by_step[epoch, step]
 
     def _pass(self, epoch: int, start: int, pipelines: Pipelines) -> Pass:
         work = sampled_pass(self.data, pipelines, self._sampler, epoch, start)
@@ -173,6 +195,7 @@ class Feed:
             work = replace(
                 work,
                 job=partial(live_job, distributed.rank(), work.world),
+                first_rows=partial(self._first_rows_of, epoch, distributed.rank(), work.world),
                 global_job=partial(live_job, 0, 1),
                 local_batch_size=work.local_batch_size + -(-live_rows // work.world),
             )
@@ -187,6 +210,7 @@ class Feed:
             _Rows(whole.group, whole.index, whole.key, offsets[whole.group] + whole.index)
         )
         experience = self._experience
+        firsts = self._first_rows_of(epoch, rank, world, start, stop)
         own_rows = []
         global_counts = []
         row = 0
@@ -201,7 +225,7 @@ class Feed:
                 drawn = self._drawn(slots, group.data, len(counts), wanted, key)
                 parts.append(np.stack(drawn))
                 counts.append(len(drawn.index))
-            own_rows.append(np.concatenate(parts, axis=1)[:, rank::world])
+            own_rows.append(np.concatenate(parts, axis=1)[:, firsts[step - start] :: world])
             global_counts.append(counts)
             for copy in slots:
                 copy.offer(experience.index, new, experience.train.known_targets[new])

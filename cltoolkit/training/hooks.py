@@ -1,18 +1,17 @@
 """Calls the strategy's and the callbacks' hooks: seeded, and with the model watched for changes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from cltoolkit.base.console import say_once
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
 from cltoolkit.checkpointing.modules import Tracker, not_restorable
 from cltoolkit.checkpointing.owners import Owners
 from cltoolkit.data.seeding import seed_generators
-from cltoolkit.strategies.base import CALLBACK_HOOKS, Callback, hook, members, overrides
+from cltoolkit.strategies.base import Callback, members, overrides
 from cltoolkit.strategies.phase import Phase
 from cltoolkit.strategies.step import Step
 from cltoolkit.training.context import TrainingContext
@@ -40,7 +39,6 @@ class Hooks:
         is_saved: bool,
     ) -> None:
         self.adapts = overrides(setup.strategy, "adapt_model")
-        self._train_step = hook(setup.strategy, "train_step")
         self._strategy = setup.strategy
         self._seed = setup.seed
         self._context = context
@@ -49,8 +47,10 @@ class Hooks:
         self._tracker = tracker
         self._owners = owners
         self._is_saved = is_saved
-        everyone = setup.strategy, *setup.callbacks
-        self._with = {name: [o for o in everyone if overrides(o, name)] for name in CALLBACK_HOOKS}
+        self._everyone = setup.strategy, *setup.callbacks
+
+    def _with(self, name: str) -> list[Callback]:
+        return [owner for owner in self._everyone if overrides(owner, name)]
 
     def seed(self, *occasion: int | str) -> None:
         """A hook draws the same random numbers on all ranks, and after a resume."""
@@ -59,7 +59,7 @@ class Hooks:
         seed_torch(key, self._learner.device)
 
     def begin_experience(self) -> None:
-        if not (self.adapts or self._with["begin_experience"]):
+        if not (self.adapts or self._with("begin_experience")):
             return
         with self._learner.changing("begin_experience"):
             if self.adapts:
@@ -72,7 +72,7 @@ class Hooks:
     def adapt_model(self) -> None:
         self.seed("adapt")
         with self._tracker.adapting(), self._owners.adapting():
-            hook(self._strategy, "adapt_model")(self._context)
+            self._strategy.adapt_model(self._context)
         self._context.grow_heads()
         self._learner.place()
 
@@ -81,7 +81,7 @@ class Hooks:
         if number and not overrides(self._strategy, "training_phase"):
             return None
         self.seed("groups", *([number] if number else []))
-        phase = hook(self._strategy, "training_phase")(self._context, number)
+        phase = self._strategy.training_phase(self._context, number)
         if phase is not None and not isinstance(phase, Phase):
             raise InputError(
                 f"training_phase returns a {type(phase).__name__}. It is called with each number "
@@ -95,10 +95,10 @@ class Hooks:
             self._learner.special_layers.adjusted(),
             nullcontext() if invariant is None else invariant.step(),
         ):
-            self._train_step(step)
+            self._strategy.train_step(step)
 
     def after_step(self, step: Step) -> None:
-        for owner in self._with["after_step"]:
+        for owner in self._everyone:
             owner.after_step(step)
 
     def end_epoch(self) -> None:
@@ -115,17 +115,23 @@ class Hooks:
 
     def end_evaluation(self, figures: dict[str, float]) -> None:
         self._run("end_evaluation", ("evaluated", self._position.step), dict(figures))
+        self._context.pairs.clear()
 
     def _run(self, name: str, occasion: tuple[int | str, ...], *arguments: Any) -> None:
-        if self._with[name]:
+        if self._with(name):
             self.seed(*occasion)
             with self._learner.changing(name):
                 self._call(name, *arguments)
 
     def _call(self, name: str, *arguments: Any) -> None:
-        for owner in self._with[name]:
+        owners: Iterable[Callback] = self._with(name)
+        if name == "begin_evaluation":
+            owners = self._context.pairs.beginning(owners)
+        elif name == "end_evaluation":
+            owners = self._context.pairs.ending(owners)
+        for owner in owners:
             with self._watching(owner):
-                hook(owner, name)(self._context, *arguments)
+                getattr(owner, name)(self._context, *arguments)
 
     @contextmanager
     def _watching(self, owner: Callback) -> Iterator[None]:
@@ -136,4 +142,4 @@ class Hooks:
         with self._tracker.watching() as places:
             yield
         if places and self._is_saved:
-            say_once(f"This run cannot resume as it is written. {not_restorable(places[0])}")
+            raise InputError(f"This run could not resume. {not_restorable(places[0])}")

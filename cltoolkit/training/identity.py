@@ -8,10 +8,12 @@ import copy
 import enum
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from cltoolkit.base.keys import key_of
 from cltoolkit.benchmarks.benchmark import Benchmark
@@ -33,6 +35,8 @@ def of_setup(setup: Setup) -> dict[str, Any]:
     found |= _of_optimizer(setup.optimizer, setup.model)
     with sharded.as_plain(setup.model):
         found |= of_layers(setup.model)
+    if any(isinstance(layer, _BatchNorm) and layer.training for layer in setup.model.modules()):
+        found["detail.train.accumulate, with BatchNorm,"] = setup.train.accumulate
     found |= _of_objective(setup)
     found |= _of_owner(setup.strategy, "strategy")
     found["callbacks"] = [type(callback).__name__ for callback in setup.callbacks] or None
@@ -70,7 +74,7 @@ def _numbers_of(owner: Any, place: str) -> dict[str, Any]:
         parts = value if type(value) is tuple else [value]
         return all(type(part) in (bool, int, float) and part == part for part in parts)
 
-    own = vars(owner).items()
+    own = [(key, value) for key, value in vars(owner).items() if key != "is_random_by_default"]
     return {f"{place}.{k}": v for k, v in own if is_number(v) and not _OF_THE_MACHINE.search(k)}
 
 
@@ -96,7 +100,11 @@ def _of_scheduler(
     twin.param_groups = [group | optimizers.settings_of(group) for group in optimizer.param_groups]
     found: dict[str, Any] = {"scheduler": "of its own"}
     # A function may suit only the run's real length. What is wrong with it shows when it is used.
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+    with (
+        _put_back(optimizer),
+        contextlib.suppress(Exception),
+        warnings.catch_warnings(action="ignore"),
+    ):
         scheduler = make(twin, 100 if schedules.counts_epochs(make) else 100_000)
         found["scheduler"] = type(scheduler).__name__
         found |= flattened(_settings_in(scheduler.state_dict()), "scheduler.")
@@ -105,6 +113,17 @@ def _of_scheduler(
             scheduler.step()
             rates.append(float(f"{twin.param_groups[0]['lr']:.6g}"))
     return found
+
+
+@contextlib.contextmanager
+def _put_back(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """The function may name the real optimizer, and not its argument."""
+    groups = optimizer.param_groups
+    optimizer.param_groups = [group | optimizers.settings_of(group) for group in groups]
+    try:
+        yield
+    finally:
+        optimizer.param_groups = groups
 
 
 def _settings_in(state: Any) -> Any:
@@ -125,6 +144,7 @@ def of_benchmark(benchmark: Benchmark) -> dict[str, Any]:
     transforms = list(listed) if isinstance(listed, list | tuple) else [listed]
     named = {f"transform[{n}]" if n else "transform": one for n, one in enumerate(transforms)}
     found: dict[str, Any] = {"transforms": len(transforms)}
+    found |= {"benchmark.validation_as_test": benchmark.is_on_validation or None}
     found |= benchmark.ffcv.settings()
     for name, transform in (named | {"eval_transform": benchmark.eval_transform}).items():
         found[name] = [describe(step) for step in steps_of(transform)]

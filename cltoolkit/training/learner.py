@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from cltoolkit import distributed
-from cltoolkit.base.console import say_once
 from cltoolkit.base.errors import InputError, suggestion
 from cltoolkit.base.options import TrainOptions
 from cltoolkit.models.heads import Head
@@ -44,6 +43,7 @@ class Learner:
         self.options = options
         self.device = device
         self.revision = 0  # counts the changes to what trains
+        self.thawed_outside: dict[str, nn.Parameter] = {}  # of the optimizer
         self._own_groups: dict[str, dict[str, Any]] = {}  # of attached modules, until they join
         self._held_back: tuple[list[str], list[str]] = [], []  # parameters and modules
         self._shards = sharded.shards_in(model)
@@ -74,7 +74,7 @@ class Learner:
                 )
         self._known = self.trained.by_name()
         self._layers = Layers(self.trained)
-        self.special_layers = SpecialLayers(self.trained, self.options.sync_batchnorm)
+        self.special_layers = SpecialLayers(self.trained, self.options)
         self._trainable = _trainable(self._known)
         self.revision += 1
 
@@ -111,10 +111,7 @@ class Learner:
             if not parameter.requires_grad:
                 parameter.grad = None  # or the optimizer would go on applying it
             elif parameter in old and parameter not in held | was_trainable:
-                say_once(
-                    f"{name} has been thawed, but it does not train, as the optimizer was made "
-                    "without it. Make the optimizer from all of model.parameters()."
-                )
+                self.thawed_outside[name] = parameter
 
     def _forget_joined_groups(self) -> None:
         """A container that was attached empty keeps its settings for what is put into it."""

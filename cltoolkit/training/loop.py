@@ -10,6 +10,7 @@ from cltoolkit.training.phases import Course, Phases
 from cltoolkit.training.position import Stop
 from cltoolkit.training.run import Run
 from cltoolkit.training.saving import Saver
+from cltoolkit.training.targets import require_a_head_for_each_task
 
 
 class Loop:
@@ -49,6 +50,8 @@ class Loop:
         self.run.buffers.begin(stop.experience)
         with self.monitor.clock(running=True):
             self.hooks.begin_experience()
+        if stop.experience.index == 0:  # the hooks may have given the model its heads
+            require_a_head_for_each_task(self.run.benchmark, self.run.setup)
         self.saver.check_early()
 
     def train_experience(self, experience: Experience) -> None:

@@ -31,7 +31,6 @@ from cltoolkit.training.hooks import seed_torch
 from cltoolkit.training.identity import in_full
 from cltoolkit.training.pretrained import cached_backbone
 from cltoolkit.training.run import Run
-from cltoolkit.training.trained import warn_of_frozen_batchnorm
 
 
 class Course:
@@ -58,7 +57,9 @@ class Course:
             run.updates.begin_step()
             if run.invariant is not None:
                 run.invariant.begin_step(self._shared_key + run.position.step)
-            cut = self._feed.cut(batch, run.setup.objective, with_keys=run.invariant is not None)
+            cut = self._feed.cut(
+                batch, run.position, run.setup.objective, run.invariant is not None
+            )
             if cut.layout.weights is not None and isinstance(run.setup.objective, LanguageModel):
                 run.monitor.count_tokens(cut.layout.weights.sum())
             yield Step(run.context, run.updates, *cut)
@@ -118,10 +119,9 @@ def _is_unaugmented(benchmark: Benchmark) -> bool:
 class Phases:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._usual = Pipelines(run.benchmark.transform, run.draws_as_first_release)
+        self._usual = Pipelines(run.benchmark.transform)
         self._has_several = overrides(run.setup.strategy, "training_phase")
         self._is_warm = False
-        self._revision = -1  # of the learner, when its layers were last looked over
 
     def warm_up(self, experience: Experience) -> None:
         """Pack the data and load the kernels before the clock runs."""
@@ -142,10 +142,11 @@ class Phases:
         feed = Feed(phase.groups, experience, number, run.buffers.all, run.setup.seed, steps)
         course = Course(run, feed, self._pipelines(phase, feed), epochs)
         length = schedules.Length(max(epochs, 1), max(feed.epoch_steps, 1))
-        if feed.epoch_steps and phase.scheduler is None and options.warmup_steps > length.steps:
-            say_once(
-                f"train.warmup_steps is {options.warmup_steps}, and some experience or phase has "
-                "fewer steps, so it never reaches the learning rate. Lower warmup_steps."
+        is_first = run.position.step == 0 and feed.epoch_steps and phase.scheduler is None
+        if is_first and options.warmup_steps > length.steps:
+            raise InputError(
+                f"train.warmup_steps is {options.warmup_steps}, and the first experience has "
+                f"{length.steps} steps, so it would never reach the learning rate. Lower it."
             )
         scheduler = phase.scheduler or run.setup.scheduler
         if phase.scheduler is not None:
@@ -158,7 +159,8 @@ class Phases:
                 run.learner.training_only(phase.trains),
                 run.schedules.during(options, scheduler, length, run.position.phase_step),
             ):
-                self._look_over_layers()
+                rows = sum(group.global_batch_size for group in phase.groups if group.joint)
+                run.learner.special_layers.check_phase(int(rows), not run.has_earlier_defaults)
                 if run.invariant is not None:
                     run.invariant.begin_phase()
                 self._spare_backbone(feed)
@@ -180,7 +182,7 @@ class Phases:
                 "A group has a transform for each view, and the benchmark's FFCV pipeline takes "
                 "the place of all transforms. Give views a number, or leave the pipeline out."
             )
-        return self._usual if own is None else Pipelines(own, self._run.draws_as_first_release)
+        return self._usual if own is None else Pipelines(own)
 
     def _spare_backbone(self, feed: Feed) -> None:
         """A frozen backbone need not see again the images that no augmentation changes."""
@@ -194,9 +196,3 @@ class Phases:
                 "Training images are augmented, so the frozen backbone runs on them at each step. "
                 "With train.augment = [], it would see each one once."
             )
-
-    def _look_over_layers(self) -> None:
-        learner = self._run.learner
-        if self._revision != learner.revision:
-            self._revision = learner.revision
-            warn_of_frozen_batchnorm(learner.trained)

@@ -16,22 +16,24 @@ from cltoolkit.strategies.base import members
 from cltoolkit.training.setup import Setup
 
 
-def with_models_transform(benchmark: Benchmark, model: nn.Module) -> Benchmark:
+def with_models_transform(
+    benchmark: Benchmark, model: nn.Module, has_earlier_defaults: bool
+) -> Benchmark:
     """`benchmark`, with the model's own preprocessing if it has no transform at all."""
     has_transform = benchmark.transform or benchmark.eval_transform or benchmark.ffcv.pipeline
-    if has_transform or not isinstance(model, Classifier):
+    own = model.preprocessing if isinstance(model, Classifier) else None
+    if has_transform or own is None or (has_earlier_defaults and not own.resizes):
         return benchmark
-    own = model.preprocessing
-    if own is not None and (first := next(iter(benchmark.stream), None)) is not None:
-        say(f"Images are resized to {own.side} pixels and normalised, as the model wants them.")
-        transform = own.transform(channels=len(run_on_first([], first.train)))
-        return replace(benchmark, transform=transform, eval_transform=transform)
-    if model.is_pretrained:
-        say_once(
-            "The model is pretrained, and the benchmark has no transform to normalise its images. "
-            "Make the model without a shape, and it gets its own size, mean and deviation."
-        )
-    return benchmark
+    if (first := next(iter(benchmark.stream), None)) is None:
+        return benchmark
+    example = run_on_first([], first.train)
+    if example.is_floating_point() and not 0 <= example.min() <= example.max() <= 1:
+        return benchmark  # the user's dataset has normalised it
+    own = own.as_earlier() if has_earlier_defaults else own
+    resized = f"resized to {own.side} pixels and " * own.resizes
+    say(f"Images are {resized}normalised, as the model wants them.")
+    transform = own.transform(channels=len(example))
+    return replace(benchmark, transform=transform, eval_transform=transform)
 
 
 def cached_backbone(setup: Setup, images: Images) -> nn.Module | None:

@@ -70,6 +70,7 @@ def _walk_to(
     """Pass over the experiences that have been trained. Returns the last, if it is unfinished."""
     if position.experience < 0:
         return []
+    misfit = None
     for stop in stops:
         experience = stop.experience
         is_current = experience.index == position.experience
@@ -83,7 +84,12 @@ def _walk_to(
         if is_current and position.stage == "train":
             run.buffers.begin(experience)
         else:
-            run.buffers.recover(experience)
+            try:
+                run.buffers.recover(experience)
+            except IndexError as error:  # it has shrunk, which the check of the data will show
+                misfit = error
+        if is_current and misfit is not None:
+            raise misfit
         if is_current:
             return [] if position.stage == "done" else [stop]
     raise InputError(

@@ -41,10 +41,10 @@ class Run:
         journal: Journal,
         engine: Engine,
         device: torch.device,
-        draws_as_first_release: bool = False,
+        has_earlier_defaults: bool,
     ) -> None:
         self.setup = setup
-        self.draws_as_first_release = draws_as_first_release
+        self.has_earlier_defaults = has_earlier_defaults
         self.benchmark = benchmark
         self.journal = journal
         self.engine = engine
@@ -55,13 +55,13 @@ class Run:
         self.learner = Learner(setup.model, setup.optimizer, setup.train, device)
         self.invariant = None
         if setup.train.world_invariant:
-            self.invariant = Invariant(self.learner.trained, device, setup.train.accumulate)
+            self.invariant = Invariant(self.learner.trained, device)
         self.updates = Updates(self.learner, self.invariant, self.monitor.forward_timer)
         self.schedules = Schedules(setup.optimizer)
         self.strays = Strays(self.everyone, self.learner)
 
         trained = self.learner.trained
-        for_evaluation = Pipelines(benchmark.eval_transform, draws_as_first_release)
+        for_evaluation = Pipelines(benchmark.eval_transform)
         self.passes = Passes(trained, engine, for_evaluation, setup.evaluation_rows)
         self.context = TrainingContext(
             setup, benchmark, self.learner, self.updates, self.passes, self.position, self.monitor

@@ -92,7 +92,6 @@ def capture(run: Run) -> dict[str, Any]:
         "evaluations": run.evaluator.state_dict(),
         "monitor": run.monitor.state_dict(),
         "device": learner.device.type,
-        "draws_as_first_release": run.draws_as_first_release,
     }
 
 

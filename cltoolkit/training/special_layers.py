@@ -1,4 +1,4 @@
-"""Layers that the trainer runs in its own way: BatchNorm over ranks, and recurrent ones."""
+"""Layers that the trainer runs in its own way: BatchNorm, and recurrent ones."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -10,41 +10,115 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from cltoolkit import distributed
+from cltoolkit.base.errors import InputError
+from cltoolkit.base.options import TrainOptions
 from cltoolkit.parallel import batchnorm
+from cltoolkit.parallel.order import CallOrder
 from cltoolkit.parallel.replicated import with_sync_batchnorm
 from cltoolkit.parallel.wrapping import wrapped_forwards
 
 
 class SpecialLayers:
-    def __init__(self, trained: nn.Module, sync_batchnorm: bool) -> None:
-        layers = list(trained.modules())
-        kind = _BatchNorm if sync_batchnorm else nn.SyncBatchNorm
-        self._synced = [m for m in layers if isinstance(m, kind) and distributed.has_peers()]
-        self._recurrent = [layer for layer in layers if isinstance(layer, nn.RNNBase)]
+    def __init__(self, trained: nn.Module, options: TrainOptions) -> None:
+        named = [(name.removeprefix("model."), m) for name, m in trained.named_modules()]
+        self._names = {layer: name for name, layer in named if isinstance(layer, _BatchNorm)}
+        self._options = options
+        is_global = options.sync_batchnorm is not False or options.world_invariant
+        kind = _BatchNorm if is_global else nn.SyncBatchNorm
+        self._synced = [m for m in self._names if isinstance(m, kind) and distributed.has_peers()]
+        self._local = [layer for layer in self._names if layer not in self._synced]
+        self._recurrent = [layer for _, layer in named if isinstance(layer, nn.RNNBase)]
         self._is_adjusted = False
+        self._order = CallOrder(
+            "BatchNorm takes its statistics over all ranks, so all must call the same layers.",
+            "Call each on every rank, also with no rows, or set train.sync_batchnorm to false.",
+        )
+        self._losses = 0  # in this step
+        self._calls = 0  # of synced layers, since the last loss
 
-    def adjusted(self, is_filler: bool = False) -> AbstractContextManager[None]:
-        """Around a step or a forward pass. With `is_filler`, the pass's one row does not count."""
-        return self._adjusted(is_filler) if self._synced or self._recurrent else nullcontext()
+    @property
+    def has_batch_statistics(self) -> bool:
+        return any(layer.training for layer in self._names)
+
+    def check_phase(self, rows: int, refuses_frozen: bool) -> None:
+        """`rows` are those of a full batch's forward pass, over all ranks."""
+        for layer, name in self._names.items():
+            if not layer.training:
+                continue
+            ranks = 1 if layer in self._synced else distributed.world_size()
+            if isinstance(layer, nn.BatchNorm1d) and rows < 2 * ranks * self._options.accumulate:
+                raise InputError(
+                    f"The BatchNorm1d layer {name} would get single rows, which have no "
+                    "statistics. Raise batch_size, lower train.accumulate, or use LayerNorm."
+                )
+            is_frozen = layer.affine and not layer.weight.requires_grad
+            if refuses_frozen and is_frozen and layer.track_running_stats:
+                raise InputError(
+                    f"The weights of the BatchNorm layer {name} are frozen, but its statistics "
+                    "would go on learning. Call .eval() on the frozen part. If they are meant to "
+                    "learn, leave its requires_grad true, and its weights out of the optimizer."
+                )
+
+    def begin_step(self) -> None:
+        self._losses = 0
+
+    def end_loss(self) -> None:
+        """A rank that has left out a synced layer must not go on to the gradients' collectives."""
+        if self._synced:
+            self._order.note("calls no further one", (self._losses, self._calls))
+            self._losses += 1
+            self._calls = 0
+
+    def adjusted(self, rows: int | None = None) -> AbstractContextManager[None]:
+        """Around a step, or around a forward pass over so many of this rank's rows."""
+        is_few = rows is not None and rows < 2 and bool(self._local)
+        is_needed = is_few or self._synced or self._recurrent
+        return self._adjusted(rows) if is_needed else nullcontext()
 
     @contextmanager
-    def _adjusted(self, is_filler: bool) -> Iterator[None]:
+    def _adjusted(self, rows: int | None) -> Iterator[None]:
         with ExitStack() as stack:
             if not self._is_adjusted:
                 self._is_adjusted = True
                 stack.callback(setattr, self, "_is_adjusted", False)
                 stack.enter_context(with_sync_batchnorm(self._synced))
+                stack.enter_context(wrapped_forwards(self._synced, self._in_order))
                 stack.enter_context(wrapped_forwards(self._recurrent, _with_backward_pass))
-            if is_filler:
+            if rows == 0:  # the model then runs on one row that does not count
                 learning = [layer for layer in self._synced if layer.training]
                 stack.enter_context(wrapped_forwards(learning, _without_filler))
+            if rows is not None and rows < 2:
+                stack.enter_context(wrapped_forwards(self._local, partial(_on_few_rows, rows)))
             yield
+
+    @torch.compiler.disable
+    def _in_order(
+        self, layer: Any, forward: Callable[..., Any], /, *given: Any, **named: Any
+    ) -> Any:
+        if layer.training:
+            self._order.note(f"calls {self._names[layer]}", (self._losses, self._calls))
+            self._calls += 1
+        return forward(*given, **named)
 
 
 def _without_filler(
-    _: nn.Module, forward: Callable[..., Any], x: torch.Tensor, /, *given: Any, **named: Any
+    layer: nn.Module, forward: Callable[..., Any], x: torch.Tensor, /, *given: Any, **named: Any
 ) -> Any:
-    return batchnorm.without_filler(lambda rows: forward(rows, *given, **named), x)
+    is_torchs = isinstance(layer, nn.SyncBatchNorm)
+    leave_out = batchnorm.without_filler_for_torch if is_torchs else batchnorm.without_filler
+    return leave_out(lambda rows: forward(rows, *given, **named), x)
+
+
+def _on_few_rows(
+    rows: int, layer: Any, forward: Callable[..., Any], x: Any, /, *given: Any, **named: Any
+) -> Any:
+    """One value in each channel, as in a short last batch, is normalised by the running ones."""
+    if rows and x.numel() > x.shape[1]:
+        return forward(x, *given, **named)
+    with ExitStack() as stack:
+        stack.callback(setattr, layer, "training", layer.training)
+        layer.training = False
+        return forward(x, *given, **named)
 
 
 def _with_backward_pass(

@@ -48,10 +48,19 @@ class Strays:
         return is_copy or not module.training
 
     def check(self) -> None:
-        if not self._noted:
+        learner = self._learner
+        if not self._noted and not learner.thawed_outside:
             return
-        own = own_optimizers(self._owners, self._learner)
+        own = own_optimizers(self._owners, learner)
         stepped = {parameter for optimizer in own for parameter in optimizers.members(optimizer)}
+        in_any = stepped | set(optimizers.members(learner.optimizer))
+        for name, thawed in learner.thawed_outside.items():
+            if thawed.requires_grad and thawed not in in_any:
+                raise InputError(
+                    f"{name} has been thawed, but it cannot train, as the optimizer was made "
+                    "without it. Make the optimizer from all of model.parameters()."
+                )
+        learner.thawed_outside.clear()
         for name, (weight, first) in self._noted.items():
             if weight.grad is None or not weight.grad.any():
                 continue

@@ -17,7 +17,6 @@ _CLASHES = (
     ("fsdp", "channels_last"),
     ("fsdp", "fp16"),
     ("world_invariant", "compile"),
-    ("world_invariant", "sync_batchnorm"),
     ("activation_checkpointing", "compile"),
 )
 _SPELLINGS = {"fsdp": 'parallel = "fsdp"', "fp16": 'precision = "fp16"'}

@@ -1,19 +1,25 @@
 """Makes a benchmark's data fit the objective: labels for classes, or else the samples' targets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from torch import nn
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.benchmarks.benchmark import Benchmark
 from cltoolkit.benchmarks.stream import Experience
+from cltoolkit.data.adapters import match_classes
 from cltoolkit.data.dataset_source import DatasetSource
 from cltoolkit.data.images import Images
 from cltoolkit.data.tokens import TokenSource
+from cltoolkit.models.heads import Classifier, Head
+from cltoolkit.models.network import takes_task
+from cltoolkit.objectives.base import Objective
+from cltoolkit.strategies.base import overrides
 from cltoolkit.training.setup import Setup
 
 
@@ -68,3 +74,53 @@ def _check_vocabulary(images: Images, model: nn.Module) -> None:
                 f"{source.title} has the token {source.largest_sampled}, and the model's "
                 f"vocabulary has {size}. Use the model's own tokenizer, and check the file's dtype."
             )
+
+
+def with_runs_labels(images: Images, benchmark: Benchmark, experience: Experience) -> Images:
+    """Data to evaluate has the class names, or else the labels, that the scenario was given."""
+    names = experience.train.names
+    if images.names is None and benchmark.given_labels is not None:
+        return _renumbered(images, benchmark.given_labels)
+    if names is not None:
+        images = match_classes(images, names, "the dataset to evaluate")
+    elif images.names not in (None, tuple(map(str, range(len(images.classes))))):
+        raise InputError(
+            f"The dataset has classes such as {images.classes[0]!r}, and the run's have no names "
+            "to match them with. Give it the run's labels with its relabel, or pass a test set of "
+            "the benchmark, as in stream[0].test."
+        )
+    if benchmark.reuses_labels and images.targets.max() >= (benchmark.classes or 0):
+        raise InputError(
+            f"The dataset has the label {images.targets.max()}, and this run's experiences have "
+            "labels of their own. Pass a test set of the benchmark, as in stream[0].test."
+        )
+    return images
+
+
+def _renumbered(images: Images, given_labels: Sequence[int]) -> Images:
+    new_label = {given: label for label, given in enumerate(given_labels)}
+    present, places = np.unique(images.targets, return_inverse=True)
+    for label in set(present.tolist()) - new_label.keys():
+        raise InputError(
+            f"The dataset has the label {label}, which the benchmark's data does not have. Give it "
+            "the labels that the scenario was given: the run's own are looked up from those."
+        )
+    return images.relabel(np.array([new_label[label] for label in present.tolist()])[places])
+
+
+def require_a_head_for_each_task(benchmark: Benchmark, setup: Setup) -> None:
+    """Tasks that number their classes from 0 would overwrite each other in one head."""
+    model = setup.model
+    if not (benchmark.reuses_labels and (benchmark.tasks or 1) > 1):
+        return
+    if type(model) is Classifier:
+        sees_tasks = not isinstance(model.head, Head) or model.head.per_task
+    else:
+        sees_tasks = takes_task(model)
+    has_own_outputs = type(setup.objective).outputs is not Objective.outputs
+    if not (sees_tasks or has_own_outputs or overrides(setup.strategy, "predict")):
+        raise InputError(
+            "The benchmark is task-incremental, but all tasks would share one head. Make the model "
+            "with tasks=1, which grows, or give its forward a task argument. For one head, use "
+            "the shared_labels scenario."
+        )

@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from cltoolkit.base.console import say_once
 from cltoolkit.base.errors import InputError
 
 
@@ -94,17 +92,6 @@ def start_training_mode(model: nn.Module) -> None:
         own = list(module.parameters())
         if own and not any(parameter.requires_grad for parameter in own):
             switch_modes(dict.fromkeys(module.modules(), False))
-
-
-def warn_of_frozen_batchnorm(trained: Trained) -> None:
-    for name, module in trained.model.named_modules():
-        is_learning = isinstance(module, _BatchNorm) and module.training and module.affine
-        if is_learning and module.track_running_stats and not module.weight.requires_grad:
-            say_once(
-                f"The weights of the BatchNorm layer {name} are frozen, but its statistics go on "
-                "learning. To freeze those too, call .eval() on the frozen part."
-            )
-            return
 
 
 def outside_of(

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from cltoolkit import distributed
-from cltoolkit.base import files
+from cltoolkit.base import files, releases
 from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError, Interrupted, whole_number
 from cltoolkit.base.options import (
@@ -36,7 +36,7 @@ from cltoolkit.recording.wandb_logging import require_wandb
 from cltoolkit.strategies.base import Callback, Strategy, members, overrides
 from cltoolkit.strategies.baselines import Joint
 from cltoolkit.training import identity, resuming, saving
-from cltoolkit.training.explained import gpu_errors_explained
+from cltoolkit.training.explained import errors_explained
 from cltoolkit.training.learner import shard
 from cltoolkit.training.loop import Loop
 from cltoolkit.training.position import Stop
@@ -136,6 +136,7 @@ class Trainer:
         self._settings = Settings.of(self._setup.seed, sections, config)
         if output is not None:
             self._settings = self._settings.with_built(identity.of_setup(self._setup))
+        self._has_earlier_defaults = False
         self._rewind: Rewind | None = None
         self._last: Run | None = None  # the run that the model now stands at the end of
         self._lacks_strategy = False  # that run was loaded from model.pt alone
@@ -174,14 +175,16 @@ class Trainer:
     def _fit(self, benchmark: Benchmark, extend: bool) -> Results:
         with ExitStack() as stack:
             device = distributed.start(self._setup.train.device)
-            benchmark = with_targets(with_models_transform(benchmark, self.model), self._setup)
+            self._take_stored_settings()
+            benchmark = with_models_transform(benchmark, self.model, self._has_earlier_defaults)
+            benchmark = with_targets(benchmark, self._setup)
             stack.enter_context(distributed.in_step())
             journal = Journal(self._output, self._checkpoint, self._loggers, self._is_sharded)
             settings = self._settings.with_built(identity.of_benchmark(benchmark))
             saved = journal.open(settings.extending() if extend else settings, self._wandb, stack)
             stack.enter_context(watchdog.watching(self._setup.train.stall_minutes))
             state = self._newest_state(journal, saved, device, extend)
-            run = self._new_run(benchmark, journal, device, state, is_resumed=bool(state or saved))
+            run = self._new_run(benchmark, journal, device, is_resumed=bool(state or saved))
             stack.enter_context(self._using(run))
             stack.callback(self._note_rates)
             stops = self._resume(run, state, saved)
@@ -195,6 +198,19 @@ class Trainer:
                 stops = further
                 journal.reopen()
             return self._train(run, stops, is_resumed)
+
+    def _take_stored_settings(self) -> None:
+        """A stored run keeps its own settings, where a default has changed since it began."""
+        if (output := self._output) is None:
+            return
+        self._has_earlier_defaults, stored = distributed.on_first(
+            lambda: (releases.has_earlier_defaults(output), releases.kept_settings(output))
+        )
+        train = self._setup.train
+        kept = {key: value for key, value in stored.items() if getattr(train, key) is None}
+        if kept:
+            self._setup = replace(self._setup, train=train.model_copy(update=kept))
+            self._settings = self._settings.with_train(kept)
 
     def evaluate(self, dataset: Any) -> dict[str, float]:
         """Score the trained model on further data, as the run scored its test sets.
@@ -239,7 +255,7 @@ class Trainer:
         last = self._usable_run("restore")
         device = last.learner.device
         state = last.journal.after(whole_number("experience", experience, 0), device)
-        run = self._new_run(last.benchmark, last.journal, device, state, is_resumed=True)
+        run = self._new_run(last.benchmark, last.journal, device, is_resumed=True)
         with self._using(run):
             resuming.resume(run, state)
         self._note_rates()
@@ -275,7 +291,6 @@ class Trainer:
         benchmark: Benchmark,
         journal: Journal,
         device: torch.device,
-        state: dict[str, Any] | None,
         is_resumed: bool,
     ) -> Run:
         parts = self.model, self.optimizer, self.strategy
@@ -295,8 +310,7 @@ class Trainer:
             owners.claim(owner, is_resumed)
         self._last = None
         engine = engine_for(setup, benchmark, journal, device)
-        as_first_release = state is not None and state.get("draws_as_first_release", True)
-        return Run(setup, benchmark, journal, engine, device, as_first_release)
+        return Run(setup, benchmark, journal, engine, device, self._has_earlier_defaults)
 
     def _resume(
         self, run: Run, state: dict[str, Any] | None, saved: dict[str, Any] | None
@@ -361,7 +375,7 @@ class Trainer:
         return results
 
     def _scores_by_itself(self) -> bool:
-        return overrides(self._setup.strategy, "predict")
+        return any(overrides(self._setup.strategy, n) for n in ("predict", "begin_evaluation"))
 
     def _usable_run(self, action: str) -> Run:
         if self._last is None:
@@ -382,7 +396,7 @@ class Trainer:
         with (
             closing(run.engine),
             torch_settings(threads, self._setup.train),
-            gpu_errors_explained(run.strays),
+            errors_explained(run.strays, self._setup.train),
             traps.guarded() if run.learner.is_sharded else nullcontext(),
         ):
             yield

@@ -58,8 +58,13 @@ class Updates:
         self.loss = None
         self.rate = self._learner.optimizer.param_groups[0]["lr"]
         graph.begin_step()
+        self._learner.special_layers.begin_step()
         self._backward_passes = 0
         self.moment = self._moment_of_loss = next(self._moments)
+
+    @property
+    def has_batch_statistics(self) -> bool:
+        return self._learner.special_layers.has_batch_statistics
 
     def end_step(self) -> None:
         """The hooks that follow see the forward passes from which the update was made."""
@@ -128,6 +133,7 @@ class Updates:
         try:
             with self._forward_timer.timing(), self._numbered(), self._recomputing():
                 loss = function()
+            self._learner.special_layers.end_loss()
         finally:
             self._in_loss = False
             self.compiled = None

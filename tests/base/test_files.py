@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cltoolkit.base import console, files, mounts
+from cltoolkit.base import files, leases, mounts
 
 FORK = multiprocessing.get_context("fork")
 
@@ -104,8 +104,8 @@ def test_beegfs_shares_locks_only_if_its_client_is_told_to(
         ("lustre", "flock", False),
     ],
 )
-def test_a_mount_with_node_local_locks_is_named_once(
-    kind, option, is_local, tmp_path, monkeypatch, caplog
+def test_a_lock_on_a_mount_with_node_local_locks_takes_a_lease(
+    kind, option, is_local, tmp_path, monkeypatch
 ):
     (tmp_path / "mounts").write_text(
         "old:/ / nfs rw,nolock 0 0\n"
@@ -113,14 +113,24 @@ def test_a_mount_with_node_local_locks_is_named_once(
         f"old:/ {tmp_path}/my nfs rw,nolock 0 0\n"
     )
     monkeypatch.setattr(mounts, "MOUNTS", tmp_path / "mounts")
-    monkeypatch.setattr(console, "_said", set())
     (tmp_path / "my scratch").mkdir()
     (tmp_path / "link").symlink_to("my scratch")
-    for run in "ab":
-        with files.locked(tmp_path / "link" / run / "lock"):
+    with files.locked(tmp_path / "link/lock"):
+        assert (tmp_path / "link/lock.lease").exists() == is_local
+    assert not (tmp_path / "link/lock.lease").exists()
+
+
+def test_another_nodes_lease_keeps_us_out_until_it_is_no_longer_renewed(tmp_path, monkeypatch):
+    monkeypatch.setattr(leases, "RENEWAL_SECONDS", 0.02)
+    lease = tmp_path / "lease"
+    with leases.leased(lease, 0):
+        monkeypatch.setattr("socket.gethostname", lambda: "another")
+        with pytest.raises(TimeoutError), leases.leased(lease, 0):
             pass
-    expected = f"{tmp_path}/my scratch is mounted with {option},"
-    assert [message.startswith(expected) for message in caplog.messages] == [True] * is_local
+    lease.write_text("killed 0")
+    monkeypatch.setattr(leases, "DEAD_SECONDS", 0.1)
+    with leases.leased(lease, 0):
+        assert lease.read_text().startswith("another ")
 
 
 def test_another_nodes_partial_file_is_removed_only_once_it_is_abandoned(tmp_path, monkeypatch):

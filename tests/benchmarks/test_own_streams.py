@@ -47,11 +47,12 @@ def test_each_task_numbers_its_own_classes():
     assert labels(b.from_stream(tasks, tasks)) == [([0, 1], [0, 1])] * 2
 
 
-def test_joining_folders_with_other_classes_is_warned_of(caplog):
-    cl.data.concat([named("cat", "dog"), named("cat", "dog", "eel")])
-    assert not caplog.text
-    assert cl.data.concat([named("cat"), named("owl")]).targets.tolist() == [0, 0]
-    assert "label 0 is 'cat' in one dataset and 'owl' in another" in caplog.text
+def test_joined_datasets_match_their_classes_by_name():
+    parts = [named("cat", "dog"), named("dog", "owl")]
+    joined = cl.data.concat(parts)
+    assert (joined.targets.tolist(), joined.classes) == ([0, 1, 1, 2], ["cat", "dog", "owl"])
+    (batch,) = cl.make_loader(parts, 4, shuffle=False, workers=0)
+    assert batch.y.tolist() == [0, 1, 1, 2]
 
 
 def test_labels_that_are_ids_become_names():

@@ -37,14 +37,17 @@ def test_bad_exif_leaves_a_stored_photo_as_it_is(tmp_path, name, suffix):
     assert torch.equal(in_order(images, store="jpeg"), in_order(plain, store="raw"))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "white"),
-    [("i4", 255), ("i4", 65535), ("i4", 2**31 - 1), ("f4", 1), ("f4", 255), ("f4", 65535)],
-)
-def test_32_bit_tiffs_are_scaled_to_their_white(tmp_path, dtype, white):
+def test_a_tiff_of_floats_from_0_to_1_has_1_for_white(tmp_path):
     grey = np.asarray(photo(30, 20, "L"))
-    images = folder_of(tmp_path, [(grey / 255 * white).astype(dtype)], ".tif")
+    images = folder_of(tmp_path, [(grey / 255).astype("f4")], ".tif")
     assert np.abs(images[0][0].numpy().astype(int) - grey).max() <= 1
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("i4", 255), ("i4", 65535), ("f4", 255)])
+def test_other_32_bit_tiffs_are_refused_since_each_would_get_its_own_scale(tmp_path, dtype, white):
+    images = folder_of(tmp_path, [np.array([[0, white]], dtype)], ".tif")
+    with pytest.raises(cl.InputError, match="nothing says which is white"):
+        images[0]
 
 
 def test_gaps_in_a_float_tiff_are_black_and_do_not_darken_the_rest(tmp_path):

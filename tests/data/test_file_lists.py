@@ -88,26 +88,35 @@ def test_a_mark_for_a_missing_value_is_no_class(read, mark):
 
 
 @pytest.mark.parametrize(
-    ("labels", "classes", "warning"),
+    ("labels", "classes"),
     [
-        (["x\u00b2", "x2"], ["x2", "x\u00b2"], "is another class"),
-        (["a", "b", "c", "?"], ["?", "a", "b", "c"], "'?' is taken for a class"),
-        (["wave", "none"], ["none", "wave"], "'none' is taken for a class"),
-        (["01", "1"], ["0", "1"], "same number as '01'"),
-        (["cat art", "dog art"], ["cat art", "dog art"], "last word may be a column"),
-        (["freight train", "bus", "#hash"], ["#hash", "bus", "freight train"], ""),
-        (["cat", "cat\u200b", "sea\u00a0lion", "sea lion"], ["cat", "sea lion"], ""),
-        (["fig", "\ufb01n", "fox"], ["fig", "\ufb01n", "fox"], ""),
+        (["freight train", "bus", "#hash"], ["#hash", "bus", "freight train"]),
+        (["cat", "cat\u200b", "sea\u00a0lion", "sea lion"], ["cat", "sea lion"]),
+        (["fig", "\ufb01n", "fox"], ["fig", "\ufb01n", "fox"]),
     ],
 )
-def test_labels_that_differ_stay_apart_and_a_doubt_is_said(read, caplog, labels, classes, warning):
+def test_labels_are_one_class_only_where_they_are_the_same_text(read, labels, classes):
     assert read("".join(f"a/one.png {label}\n" for label in labels)).classes == classes
-    assert warning in caplog.text and bool(warning) == bool(caplog.text)
 
 
-def test_a_list_of_several_splits_says_that_it_is_one_set(read, caplog):
-    assert len(read("path,label,split\na/one.png,1,train\na/one.png,1,test\n")) == 2
-    assert "splits test and train" in caplog.text
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["x\u00b2", "x2"], "looks like"),
+        (["a", "b", "c", "?"], "may mean no label"),
+        (["wave", "none"], "'none' may mean no label"),
+        (["01", "1"], "same number as '01'"),
+        (["cat art", "dog art"], "may be one name, or end in a third column"),
+    ],
+)
+def test_a_label_that_could_mean_two_things_is_refused(read, labels, message):
+    with pytest.raises(InputError, match=message):
+        read("".join(f"a/one.png {label}\n" for label in labels))
+
+
+def test_a_list_of_several_splits_is_refused(read):
+    with pytest.raises(InputError, match="splits test and train"):
+        read("path,label,split\na/one.png,1,train\na/one.png,1,test\n")
 
 
 def test_paths_start_from_root_or_are_absolute(read, tmp_path):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -62,13 +63,14 @@ def test_a_run_that_began_on_the_files_ends_the_same_from_the_store(tmp_path, ca
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def test_a_store_has_the_latest_labels_of_its_files(tmp_path, cache, caplog):
+def test_a_store_that_was_labelled_in_two_ways_asks_which(tmp_path, cache):
     folder_of(tmp_path, noise(2))
     for labels in [0, 1], [5, 4]:
         in_order(from_files(tmp_path, ["things/0000.png", "things/0001.png"], np.array(labels)))
-    assert cl.data.from_store(next(cache.glob("stores/*"))).targets.tolist() == [5, 4]
-    other = caplog.text.split("For others, give the path of ")[1].split()[0].rstrip(".")
-    assert cl.data.from_store(next(cache.rglob(other))).targets.tolist() == [0, 1]
+    with pytest.raises(cl.InputError, match="different labels") as refusal:
+        cl.data.from_store(next(cache.glob("stores/*")))
+    views = [next(cache.rglob(name)) for name in re.findall(r"view_\w+\.json", str(refusal.value))]
+    assert [cl.data.from_store(view).targets.tolist() for view in views] == [[5, 4], [0, 1]]
 
 
 def test_a_store_opens_after_its_replaced_segments_were_deleted(tmp_path, cache):
@@ -111,9 +113,9 @@ def test_damage_to_any_part_is_named_and_nothing_is_deleted(tmp_path, store, suf
     assert path.exists()
 
 
-def test_a_loader_that_wants_smaller_images_is_told_that_the_store_stays_as_it_is(store, caplog):
-    epoch(cl.data.from_store(store), max_side=16, **CROP)
-    assert "is read as it was packed" in caplog.text
+def test_a_loader_that_wants_smaller_images_than_the_store_has_is_refused(store):
+    with pytest.raises(cl.InputError, match="is read as it was packed"):
+        epoch(cl.data.from_store(store), max_side=16, **CROP)
 
 
 def test_what_is_no_store_with_labels_is_refused(tmp_path, cache, store):

@@ -72,7 +72,8 @@ def test_an_unlabelled_test_set_gives_way_to_the_validation_set(tmp_path, caplog
     ("stems", "message"),
     [
         ([], "has none"),
-        (["train-0", "other"], r"for testing, and has 2, such as other\.tar.*test-000\.tar"),
+        (["train-0", "other"], r"1 shards name no split, such as .*other\.tar"),
+        (["train-0", "train-1"], r"for testing, and has 2, such as train-0\.tar.*test-000\.tar"),
         (["small/train", "large/train", "large/test"], "both hold train shards"),
     ],
 )
@@ -83,13 +84,13 @@ def test_shards_that_do_not_make_one_pair_are_refused(tmp_path, stems, message):
         cl.data.load("tar", tmp_path)
 
 
-def test_a_config_says_that_shards_have_vanished(tmp_path, caplog):
+def test_a_config_says_that_shards_have_vanished(tmp_path):
     for stem in "train-0", "train-1", "test-0":
         write_tar(tmp_path / f"{stem}.tar", jpegs(3))
     benchmark_of(tmp_path, "tar", tmp_path)
     (tmp_path / "train-1.tar").unlink()
-    benchmark_of(tmp_path, "tar", tmp_path)
-    assert "1 shards have vanished" in caplog.text
+    with pytest.raises(cl.InputError, match="1 shards have vanished"):
+        benchmark_of(tmp_path, "tar", tmp_path)
 
 
 def test_a_config_names_the_fields_in_its_args(tmp_path):

@@ -42,15 +42,13 @@ def test_imagenet_r_holds_out_a_fifth_of_each_class(renditions, below):
 
 
 @pytest.mark.parametrize("seed", [0, 1])
-def test_imagenet_r_tests_on_the_same_images_under_any_seed(renditions, seed, caplog):
-    words = f"seed={seed}", "benchmark.test_fraction=0.5"
-    stream = benchmark_of("split-imagenet-r", renditions, *words).stream
+def test_imagenet_r_tests_on_the_same_images_under_any_seed(renditions, seed):
+    stream = benchmark_of("split-imagenet-r", renditions, f"seed={seed}").stream
     assert [(len(one.classes), len(one.train), len(one.test)) for one in stream] == [
         (20, 80, 20)
     ] * 10
     # Pinned: with another draw, new results could not be compared with earlier ones.
     assert "".join(path[-5] for path in paths(stream[0].test)) == "01131231420301010121"
-    assert "does not use benchmark.test_fraction" in caplog.text
 
 
 def test_a_split_copy_of_imagenet_r_keeps_its_split(tmp_path):

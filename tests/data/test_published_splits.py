@@ -78,11 +78,14 @@ def test_classes_that_lie_further_down_are_found(tmp_path, folders, tested):
 
 
 @pytest.mark.parametrize("folders", [["images"], ["images", "segmentations"]])
-def test_folders_that_may_only_hold_the_classes_are_warned_of(tmp_path, folders, caplog):
+def test_folders_that_may_only_hold_the_classes_are_refused_unless_they_are_meant(
+    tmp_path, folders
+):
     for folder in folders:
         write_class_folders(tmp_path / folder, per_class=1)
-    assert image_folder(tmp_path).classes == folders
-    assert f"give {tmp_path / 'images'} as the root" in caplog.text
+    with pytest.raises(InputError, match=f"give {tmp_path / 'images'} as the root"):
+        image_folder(tmp_path)
+    assert image_folder(tmp_path, nested=True).classes == folders
 
 
 def test_splits_under_unknown_names_are_not_taken_for_classes(tmp_path):

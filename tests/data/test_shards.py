@@ -195,18 +195,14 @@ def test_shards_that_are_not_there_are_named(tmp_path, monkeypatch, paths, messa
         cl.data.from_tar(paths)
 
 
-def test_every_run_on_the_shards_that_a_purge_has_left_says_so(tmp_path, caplog):
+def test_the_shards_that_a_purge_has_left_are_refused_until_the_user_says_so(tmp_path):
     (read := shards_of(tmp_path, "tar", jpegs(4)))()
     (tmp_path / "part-00.tar").unlink()
     for _ in range(2):
-        caplog.clear()
-        assert len(read()) == 2
-        said = re.search(r"1 shards have vanished.*part-00\.tar.*delete (.*)\.", caplog.text)
-        assert said
-    os.unlink(said[1])
-    caplog.clear()
-    read()
-    assert "vanished" not in caplog.text
+        with pytest.raises(cl.InputError, match=r"1 shards have vanished.*part-00\.tar") as refusal:
+            read()
+    os.unlink(re.search(r"delete (.*)\.", str(refusal.value))[1])
+    assert len(read()) == 2
 
 
 @pytest.mark.parametrize(("kind", "where"), [("tar", r"member 0001\.jpg"), ("parquet", "row 1")])

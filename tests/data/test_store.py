@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import re
 import shutil
 import signal
 import struct
@@ -91,6 +90,8 @@ def test_new_data_adds_a_file_and_rewrites_none(tmp_path, cache):
     both = segments(cache)
     assert len(both) == 2 and first.items() <= both.items()
     (tmp_path / "things" / "0000.png").unlink()
+    for view in cache.rglob("view_*.json"):
+        view.unlink()
     assert_serves(cl.data.image_folder(tmp_path), pixels[1:])
     assert segments(cache) == both
 
@@ -479,20 +480,17 @@ def test_skipping_a_bad_file_gives_the_same_data_as_removing_it(tmp_path):
     assert cl.data.image_folder(tmp_path).fingerprint() == skipping
 
 
-def test_every_run_on_what_a_purge_has_left_says_so(tmp_path, cache, caplog):
+def test_what_a_purge_has_left_is_refused_until_the_fuller_view_is_deleted(tmp_path, cache):
     in_order(folder_of(tmp_path, noise(5)))
     (full,) = cache.rglob("*.json")
     for name in "0001.png", "0003.png":
         (tmp_path / "things" / name).unlink()
     for _ in range(2):
-        caplog.clear()
-        in_order(cl.data.image_folder(tmp_path))
-        assert re.search(rf"2 files have vanished.*things/0001\.png.*{full.name}", caplog.text)
+        with pytest.raises(cl.InputError, match=rf"2 files have vanished.*0001\.png.*{full.name}"):
+            in_order(cl.data.image_folder(tmp_path))
     assert_serves(cl.data.from_store(full.parent), noise(5))
     full.unlink()
-    caplog.clear()
-    in_order(cl.data.image_folder(tmp_path))
-    assert "vanished" not in caplog.text
+    assert len(in_order(cl.data.image_folder(tmp_path))) == 3
 
 
 def test_a_shorter_list_of_the_same_files_is_no_purge(tmp_path, caplog):

@@ -14,6 +14,7 @@ from cltoolkit.data.images import join
 from cltoolkit.data.tokens import TokenSource
 from cltoolkit.loading import tables
 from tests import texts
+from tests.shares import are_the_shares
 
 
 def pairs(images):
@@ -77,7 +78,7 @@ def test_a_loader_mixes_corpora_alike_on_any_ranks_with_no_worker():
     for batch, *parts in zip(whole, *ranks, strict=True):
         assert torch.equal(batch.x[:, 0], 1000 * batch.group + 4 * batch.index)
         assert torch.equal(batch.y, batch.x + 1) and batch.y.is_contiguous()
-        assert all(torch.equal(part.x, batch.x[rank::2]) for rank, part in enumerate(parts))
+        assert are_the_shares([part.x.tolist() for part in parts], batch.x.tolist())
     with pytest.raises(cl.InputError, match="one length"):
         next(iter(cl.make_loader([corpora[0], cl.data.from_tokens(np.arange(99), 5)], 2)))
 

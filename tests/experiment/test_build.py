@@ -133,10 +133,10 @@ def test_a_file_that_another_module_hides_is_refused(tmp_path):
         build(config("model.name=random.py:net"))
 
 
-def test_settings_that_a_users_benchmark_overrules_are_named(caplog):
-    build(config("benchmark.stream=mine:toys.benchmark", "benchmark.blur=0.1", "benchmark.pad=1"))
-    assert "does not use benchmark.blur" in caplog.text
-    assert "does not use benchmark.pad" in caplog.text
+@pytest.mark.parametrize("word", ["benchmark.blur=0.1", "benchmark.pad=1"])
+def test_settings_that_a_users_benchmark_overrules_are_refused(word):
+    with pytest.raises(cl.InputError, match=f"does not use {word.partition('=')[0]}"):
+        build(config("benchmark.stream=mine:toys.benchmark", word))
 
 
 def test_angles_need_not_be_whole():

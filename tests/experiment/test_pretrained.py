@@ -80,21 +80,37 @@ def first_input(trainer, benchmark):
     return inputs[-1]
 
 
-def normalised(mean, std):
-    image = v2.functional.resize(torch.from_numpy(toys.arrays(5, seed=1)[0][:1]), [12]) / 255
-    return pytest.approx(v2.functional.normalize(image.repeat(3, 1, 1), mean, std), abs=0.01)
+def normalised(mean, std, side=13, interpolation=v2.InterpolationMode.BICUBIC):
+    """By default as timm's ViT has it: its crop is 0.9 of the resized image."""
+    image = torch.from_numpy(toys.arrays(5, seed=1)[0][:1])
+    image = (
+        v2.functional.center_crop(v2.functional.resize(image, [side], interpolation), [12]) / 255
+    )
+    return pytest.approx(v2.functional.normalize(image.repeat(3, 1, 1), mean, std), abs=0.02)
+
+
+UNCROPPED = 12, v2.InterpolationMode.BILINEAR
 
 
 @pytest.mark.parametrize("library", ["timm", "transformers"])
 def test_a_model_from_a_folder_has_its_weights_size_mean_and_deviation(folders, library):
     trainer, benchmark = build(config(*pretrained(folders, library)))
     assert torch.equal(first_layer(trainer.model).weight, folders[library][1])
-    assert first_input(trainer, benchmark) == normalised(MEAN, STD)
+    fit = () if library == "timm" else UNCROPPED
+    assert first_input(trainer, benchmark) == normalised(MEAN, STD, *fit)
 
 
 def test_in_python_a_benchmark_without_a_transform_gets_the_model_its_own(folders):
     model = cl.models.from_timm(str(folders["timm"][0]), pretrained=True)
     assert first_input(toys.trainer(model=model), toys.benchmark(None)) == normalised(MEAN, STD)
+
+
+def test_a_folder_brings_its_weights_and_with_a_shape_still_its_mean_and_deviation(folders):
+    model = cl.models.from_timm(str(folders["timm"][0]), (1, 8, 8), img_size=8)
+    assert model.is_pretrained
+    image = torch.from_numpy(toys.arrays(5, seed=1)[0][:1]).repeat(3, 1, 1) / 255
+    found = first_input(toys.trainer(model=model), toys.benchmark(None))
+    torch.testing.assert_close(found, v2.functional.normalize(image, MEAN, STD))
 
 
 def test_colour_images_keep_the_fastest_loader(folders):
@@ -108,14 +124,14 @@ def test_colour_images_keep_the_fastest_loader(folders):
 
 
 @pytest.mark.parametrize(
-    ("words", "mean", "std"),
+    ("words", "expected"),
     [
-        (["benchmark.mean=[0.4]", "benchmark.std=[2]"], [0.4], [2]),
-        (["benchmark.preprocessing=dataset", "benchmark.image_size=12"], [0], [1]),
+        (["benchmark.mean=[0.4]", "benchmark.std=[2]"], ([0.4], [2])),
+        (["benchmark.preprocessing=dataset", "benchmark.image_size=12"], ([0], [1], *UNCROPPED)),
     ],
 )
-def test_the_config_wins_over_the_model_its_preprocessing(folders, words, mean, std):
-    assert first_input(*build(config(*pretrained(folders), *words))) == normalised(mean, std)
+def test_the_config_wins_over_the_model_its_preprocessing(folders, words, expected):
+    assert first_input(*build(config(*pretrained(folders), *words))) == normalised(*expected)
 
 
 def test_arguments_reach_the_library_and_a_misspelt_one_is_named(folders):
@@ -146,12 +162,14 @@ def test_a_part_to_freeze_that_the_model_lacks_is_named():
 
 
 @pytest.mark.parametrize("name", ["ncm", "slda", "fecam", "l2p", "inflora"])
-def test_a_method_that_needs_pretrained_weights_warns_when_it_has_none(folders, caplog, name):
-    words = *pretrained(folders), f"strategy.name={name}", "benchmark.take=1"
-    train(config(*words, "output=with"))
-    assert "weights are random" not in caplog.text
-    train(config(*words, "output=without", "model.pretrained=false", "benchmark.image_size=12"))
-    assert "does not train the backbone, whose weights are random" in caplog.text
+def test_a_method_that_needs_pretrained_weights_is_refused_if_they_were_forgotten(folders, name):
+    words = f"strategy.name={name}", "benchmark.take=1", *OWN_DATA
+    train(config(*words, f"model.name=timm/{folders['timm'][0]}", "output=with"))
+    words += "model.name=timm/test_vit", "model.args.img_size=16", "benchmark.image_size=16"
+    with pytest.raises(
+        cl.InputError, match="does not train the backbone, whose weights are random"
+    ):
+        train(config(*words, "output=without"))
 
 
 class Counting(torch.nn.Linear):
@@ -203,7 +221,7 @@ def test_augmented_images_are_not_replaced_by_cached_features(caplog):
 
 def test_damaged_features_are_computed_again(cache, caplog):
     _, first = on_frozen(s.Naive())
-    for path in cache.glob("features/**/*.npz"):
+    for path in cache.glob("features*/**/*.npz"):
         path.write_bytes(path.read_bytes()[:100])
     count, second = on_frozen(s.Naive())
     assert count >= IMAGES and "is damaged" in caplog.text

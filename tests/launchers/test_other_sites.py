@@ -108,10 +108,14 @@ def test_doctor_asks_for_no_time_min_above_its_short_limit():
     assert (asked(1, "time"), asked(1, "time-min")) == ("10", None)
 
 
-def test_a_job_that_slurm_holds_for_good_has_failed_and_is_replaced_by_the_next_submission():
+@pytest.mark.parametrize(
+    "entry",
+    ["PENDING|JobHoldMaxRequeue", "REQUEUE_HOLD|launch failure limit exceeded requeued held"],
+)
+def test_a_job_that_slurm_holds_for_good_has_failed_and_is_replaced_by_the_next_submission(entry):
     submission = submit_sweep(2, cluster=ONE_NODE)
     write_returned(submission.runs[1] / RETURNED, None)
-    mark("squeue").write_text("1_0|PENDING|JobHoldMaxRequeue\n")
+    mark("squeue").write_text(f"1_0|{entry}\n")
     held, _ = submission.wait()
     assert held.state == "failed" and "MaxBatchRequeue" in held.reason
 

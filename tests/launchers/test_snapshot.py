@@ -70,6 +70,8 @@ def test_a_queued_script_sees_no_edit_to_its_code_its_configs_or_an_editable_pac
                 "for config in pathlib.Path(sys.argv[2].partition('=')[2]), beside:\n"
                 "    seen.append(config.read_text()[5:-1])\n"
                 "pathlib.Path(sys.argv[4]).write_text(json.dumps(seen))\n"
+                "try: open('conf/b.yaml')\n"
+                "except Exception as error: print(os.environ['CLTOOLKIT_OUTPUT'], error)\n"
             ),
         }
     )
@@ -82,7 +84,10 @@ def test_a_queued_script_sees_no_edit_to_its_code_its_configs_or_an_editable_pac
 
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads(Path("results.json").read_text()) == ["submitted"] * 7
-    assert "Edited since this job was" in Path("run/jobs/001/local_1_0_log.out").read_text()
+    assert (
+        "turn=1 conf/b.yaml has been edited since this job was"
+        in Path("run/jobs/001/local_1_0_log.out").read_text()
+    )
 
 
 def test_datasets_environments_and_run_folders_are_linked_and_never_copied(project):

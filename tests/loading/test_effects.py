@@ -315,20 +315,6 @@ def test_what_would_change_its_meaning_is_left_to_torchvision(steps, reason):
     assert reason in Pipelines(v2.Compose(steps)).reason
 
 
-def test_a_loaders_state_from_the_first_release_goes_on_with_torchvisions_draws():
-    images, transform = copies(photo(12, 12), 8), v1.Compose([v1.ColorJitter(0.9), v1.ToTensor()])
-    unfused = v1.Compose([lambda image: image, transform])
-    with cl.make_loader(images, 4, transform=transform, workers=0) as loader:
-        state = loader.state_dict()
-        loader.load_state_dict(state)
-        assert loader.backend == "packed"
-        loader.load_state_dict({key: state[key] for key in ("epoch", "step", "settings")})
-        assert loader.backend == "torch" and "draws" not in loader.state_dict()
-        assert torch.equal(column(list(loader)), column(epoch(images, 4, transform=unfused)))
-        loader.load_state_dict(state)
-        assert torch.equal(column(list(loader)), column(epoch(images, 4, transform=transform)))
-
-
 def test_a_grey_group_may_get_three_channels_from_a_step_that_is_not_fused():
     ending = [v1.ToTensor(), v1.Normalize([0.2, 0.4, 0.6], [0.5] * 3)]
     transforms = [v1.Compose(ending), v1.Compose([v1.Grayscale(3), *ending])]
@@ -350,5 +336,3 @@ def test_a_tensor_is_resized_without_antialiasing_if_the_step_says_so():
     transform = v2.Compose([v2.Resize(8, antialias=False), v2.ToDtype(torch.float32, scale=True)])
     found = column(epoch(images, transform=transform, workers=0))
     torch.testing.assert_close(found[0], transform(images[0][0]))
-    assert Pipelines(transform).differs_from_first_release
-    assert Pipelines(transform, as_first_release=True).reason is None

@@ -1,5 +1,6 @@
 """The `.beton` files, against real FFCV. What all backends promise is in test_loader.py."""
 
+import shutil
 import sys
 import tarfile
 from pathlib import Path
@@ -120,12 +121,12 @@ def test_chmod_writes_no_file_again(tmp_path, cache, suffix, monkeypatch):
     assert_same(epoch(cl.data.image_folder(tmp_path), transform=CROP, backend="ffcv"), expected)
 
 
-def test_vanished_files_are_reported_and_the_file_still_has_them(tmp_path, cache, caplog):
+def test_vanished_files_are_reported_and_the_file_still_has_them(tmp_path, cache):
     in_order(folder_of(tmp_path, noise(4)), backend="ffcv")
     (whole,) = files_in(cache)
     (tmp_path / "things/0001.png").unlink()
-    assert len(in_order(cl.data.image_folder(tmp_path), backend="ffcv")) == 3
-    assert "1 files have vanished" in caplog.text
+    with pytest.raises(cl.InputError, match="1 files have vanished"):
+        in_order(cl.data.image_folder(tmp_path), backend="ffcv")
     torch.testing.assert_close(in_order(cl.data.from_store(whole.parent)), as_floats(noise(4)))
 
 
@@ -198,6 +199,9 @@ def test_the_first_releases_stores_are_read_as_they_are(ffcv, cache, caplog, cha
     overwrite(path, pixels[0].tobytes(), 0, b"\xff")
     assert in_order(images, backend="ffcv")[0, 0, 0, 0] == 1
     path.write_bytes(b"")
+    with pytest.raises(cl.InputError, match="older format, and lacks some images"):
+        in_order(images, backend="ffcv")
+    shutil.rmtree(path.parent)
     torch.testing.assert_close(in_order(images, backend="ffcv"), as_floats(pixels))
 
 

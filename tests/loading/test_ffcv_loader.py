@@ -216,7 +216,7 @@ def test_a_pass_goes_on_across_windows_and_an_endless_one_is_planned_in_parts(
     with spying(ffcv, seen := []), loader:
         batches = list(islice(loader, 10))
     assert_same(batches, list(islice(cl.make_loader(new_and_old(), 7, **layout), 10)))
-    assert [len(indices) for _, indices in seen] == [3 * 3] * 4
+    assert [len(indices) for _, indices in seen] == [3 * 4] * 4
 
 
 def test_ffcvs_operations_follow_the_sampler_and_kept_batches_stay_intact(own):
@@ -243,15 +243,14 @@ def test_one_compile_serves_every_experience_file_and_later_loader(own):
 
 
 @pytest.mark.parametrize(("name", "rows"), [("pipeline", 60), ("eval_pipeline", 6 + 12 + 18)])
-def test_each_pipeline_serves_its_own_use_and_a_lone_one_gets_a_warning(
-    own, monkeypatch, caplog, name, rows
-):
+def test_each_pipeline_serves_its_own_use(own, monkeypatch, name, rows):
     sizes = []
     monkeypatch.setattr(ToFloat, "hook", staticmethod(lambda x: sizes.append(len(x)) or x))
     benchmark = cl.enable_ffcv(colour_benchmark(), **{name: own["pipeline"]}, num_workers=1)
     colour_trainer(cl.strategies.Naive(), batch_size=10).fit(benchmark)
     assert sum(size for size in sizes if size > 1) == rows  # one row warms the loader up
-    assert "keeps the benchmark's transform" in caplog.text
+    with pytest.raises(cl.InputError, match="would be scaled differently"):
+        cl.enable_ffcv(toys.benchmark(None), **{name: own["pipeline"]})
 
 
 def test_a_run_resumes_with_equal_operations_and_refuses_changed_ones(own, tmp_path):

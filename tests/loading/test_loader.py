@@ -31,6 +31,7 @@ from tests.loading.samples import (
     shown,
 )
 from tests.parts import require_ffcv
+from tests.shares import are_shares_of_each, are_the_shares
 
 ENDING = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5], [0.25])]
 AUGMENT = v2.Compose([v2.RandomCrop(12, 2), v2.RandomHorizontalFlip(), *ENDING, v2.RandomErasing()])
@@ -91,9 +92,8 @@ def test_ranks_share_out_the_same_augmented_batches(backend, world):
     options = {"transform": AUGMENT, "backend": backend, "workers": 0, "num_replicas": world}
     ranks = [epoch(two_groups(), rank=rank, **options) for rank in range(world)]
     for expected, *shares in zip(whole, *ranks, strict=True):
-        for rank, share in enumerate(shares):
-            assert torch.equal(share.id, expected.id[rank::world])
-            torch.testing.assert_close(share.x, expected.x[rank::world])
+        assert are_the_shares([share.id.tolist() for share in shares], expected.id.tolist())
+        assert are_the_shares([share.x for share in shares], expected.x)
         means = [share.x.mean() * share.loss_scale for share in shares if len(share)]
         torch.testing.assert_close(sum(means) / world, expected.x.mean())
 
@@ -108,8 +108,8 @@ def test_real_ranks_share_one_store_and_the_same_batches(tmp_path, cache):
     ranks = on_ranks(2, load)
     assert len(list(cache.rglob("*.pack"))) == 1
     for whole, *shares in zip(load(), *ranks, strict=True):
-        for rank, share in enumerate(shares):
-            torch.testing.assert_close([b.x for b in share], [b.x[rank::2] for b in whole])
+        for share in shares:
+            assert are_shares_of_each([b.x for b in share], [b.x for b in whole], 2)
 
 
 def test_a_subset_yields_its_own_samples(backend):
@@ -171,7 +171,7 @@ def test_state_is_what_was_consumed_and_resumes_on_another_world_size(backend):
     for state, rest in (states[6], second[7:]), (states[-1], []), (after, third):
         resumed = loader_of(num_replicas=3, rank=1)
         resumed.load_state_dict(json.loads(state))
-        torch.testing.assert_close([b.x for b in resumed], [b.x[1::3] for b in rest])
+        assert are_shares_of_each([b.x for b in resumed], [b.x for b in rest], 3)
 
 
 def test_leaving_an_epoch_early_leaves_nothing_in_the_next(backend):

@@ -175,12 +175,14 @@ def test_any_number_of_boxes_moves_with_its_image_through_a_collate_fn():
     assert [part.tolist() for part in batch.y] == [[[3, 0, 4, 2]], [[3, 0, 4, 2]] * 2]
 
 
-def test_a_mask_that_would_stay_behind_is_refused_or_warned_of(caplog):
+def test_a_mask_that_would_stay_behind_is_refused():
     image, mask = torch.zeros(3, 4, 4, dtype=torch.uint8), torch.zeros(4, 4)
     with pytest.raises(cl.InputError, match=r"leave its mask or boxes behind.*v2"):
         epoch([(image, tv_tensors.Mask(mask))], transform=v1.RandomHorizontalFlip(), workers=0)
-    epoch([(image, mask)], transform=v2.RandomHorizontalFlip(), workers=0)
-    assert "tv_tensors.Mask" in warned(caplog)
+    for step in v2.RandomHorizontalFlip(), v2.RandomApply([v2.RandomPerspective()]):
+        with pytest.raises(cl.InputError, match=r"would move the image.*tv_tensors\.Mask"):
+            epoch([(image, mask)], transform=step, workers=0)
+    assert epoch([(image, mask)], transform=v2.ColorJitter(0.5), workers=0)
 
 
 def test_an_unwrapped_albumentations_transform_is_shown_its_wrapper():

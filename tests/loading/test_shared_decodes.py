@@ -3,13 +3,13 @@
 import ctypes
 
 import pytest
-import torch
 from torch.utils.data import default_collate
 from torchvision.transforms import v2
 
 from cltoolkit.loading import rendering
 from cltoolkit.loading.kernels import jpeg
 from tests.loading.samples import column, epoch, photo_folder
+from tests.shares import are_the_shares
 
 TRANSFORMS = [
     v2.RandomResizedCrop(32),
@@ -23,9 +23,9 @@ TRANSFORMS = [
 def test_a_shared_decode_gives_each_view_the_pixels_of_its_own(tmp_path, transform, subsampling):
     views = [photo_folder(tmp_path, 8, subsampling=subsampling)] * 4
     together = column(epoch(views, 32, transform=transform))
-    for rank in range(32):
-        alone = epoch(views, 32, transform=transform, num_replicas=32, rank=rank, workers=0)
-        assert torch.equal(column(alone)[0], together[rank])
+    layout = {"transform": transform, "num_replicas": 32, "workers": 0}
+    alone = [column(epoch(views, 32, rank=rank, **layout)) for rank in range(32)]
+    assert are_the_shares(alone, together)
 
 
 @pytest.mark.parametrize("backend", ["packed", "torch"])

@@ -54,12 +54,13 @@ def test_the_report_shows_replay_holding_the_english_loss(tiny):
     assert f"{final:.4f}" in in_process("evaluate", "r/0.25")
 
 
-def test_packed_tokens_train_as_their_text_does_and_lora_opens_with_from_pretrained(tiny, caplog):
+def test_packed_tokens_train_as_their_text_does_and_lora_opens_with_from_pretrained(tiny):
     import transformers
 
     for name in WORDS:
         assert "tokens in" in in_process("pack", name, "--tokenizer=tiny")
     lora = *tiny, "model.lora.r=2", "train.tokens=256", "train.first.tokens=256"
+    lora += ("train.warmup_steps=2",)
     as_text = build.train(load_config(EXAMPLE, [*lora, "output=a"]))
     packed = "benchmark.corpora=[english.npy,germ*.npy]"
     trainer, benchmark = build.build(load_config(EXAMPLE, [*lora, packed, "output=b"]))
@@ -67,7 +68,7 @@ def test_packed_tokens_train_as_their_text_does_and_lora_opens_with_from_pretrai
     assert all("lora" in n for n, p in trainer.model.named_parameters() if p.requires_grad)
     saved = transformers.AutoTokenizer.from_pretrained("a/pretrained")
     assert saved("cat") == transformers.AutoTokenizer.from_pretrained("tiny")("cat")
-    assert saved("cat").input_ids and "never reaches the learning rate" in caplog.text
+    assert saved("cat").input_ids
     x = torch.arange(9)[None]
     opened = transformers.AutoModelForCausalLM.from_pretrained("b/pretrained")
     assert torch.allclose(opened(x).logits, trainer.model.eval()(x).logits, atol=1e-6)

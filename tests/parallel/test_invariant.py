@@ -178,7 +178,6 @@ class Mixed(s.Strategy):
     [
         (nn.RReLU, {}, "1 draws from torch's generator"),
         (lambda: nn.TransformerEncoderLayer(8, 2, 8), {}, "1 has the rows second"),
-        (lambda: nn.BatchNorm1d(8), {"accumulate": 2}, "Set that to 1"),
         (nn.Dropout, {"strategy": Mixed()}, "other than a step's rows"),
     ],
 )

@@ -12,7 +12,7 @@ import cltoolkit as cl
 from cltoolkit import distributed
 from cltoolkit import strategies as s
 from cltoolkit.launchers.processes import on_ranks
-from cltoolkit.parallel import fsdp_guards
+from cltoolkit.parallel import order
 from tests import texts, toys
 from tests.parallel.experts import routed, with_experts_as_blocks
 from tests.parallel.test_invariant import DOUBLES
@@ -96,7 +96,7 @@ class LateSkip(nn.Sequential):
 
 def test_fsdp_refuses_a_rank_that_leaves_the_usual_way_alone():
     def fit():
-        fsdp_guards.MEETING_TIMEOUT = timedelta(seconds=3)
+        order.MEETING_TIMEOUT = timedelta(seconds=3)
         train(lambda: LateSkip(*(nn.Linear(64, 64) for _ in range(3))), parallel="fsdp")
 
     with pytest.raises(cl.InputError, match="Rank 1 calls 2 where another does not"):

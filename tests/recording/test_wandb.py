@@ -258,7 +258,7 @@ def test_after_a_late_fall_to_offline_the_printed_command_repeats_no_row(folder,
 
 
 def test_an_upload_names_a_folder_with_no_wandb_run_and_one_that_is_training(folder):
-    with pytest.raises(cl.InputError, match="Give a run that has logged to wandb"):
+    with pytest.raises(cl.InputError, match="Give the output folder of a run"):
         wandb_logging.upload(folder)
     (folder / "wandb").mkdir()
     (folder / "wandb" / wandb_logging.OPTIONS).write_text("{}")

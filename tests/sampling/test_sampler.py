@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import cltoolkit as cl
 from cltoolkit.launchers.processes import on_ranks
+from tests.shares import are_shares_of_each, are_the_shares
 
 Sampler = cl.DistributedGroupSampler
 
@@ -47,15 +48,15 @@ def test_global_batches_are_the_same_on_any_world_size(layout, world, scale):
         sampler = Sampler(**layout, num_replicas=world, rank=rank)
         assert len(sampler) == len(Sampler(**layout))
         own = list(islice(sampler, 30))
-        assert own == [batch[rank::world] for batch in whole]
+        assert are_shares_of_each(own, whole, world)
         assert (abs(counts(own, sizes) - counts(whole, sizes) / world) < 1).all()
 
 
 def test_1024_ranks_together_hold_each_global_batch():
     whole = list(Sampler([5000, 300], 3000, [2, 1]))
-    for rank in range(1024):
-        own = list(Sampler([5000, 300], 3000, [2, 1], num_replicas=1024, rank=rank))
-        assert own == [batch[rank::1024] for batch in whole]
+    ranks = [Sampler([5000, 300], 3000, [2, 1], num_replicas=1024, rank=n) for n in range(1024)]
+    for batch, *parts in zip(whole, *ranks, strict=True):
+        assert are_the_shares(parts, batch)
 
 
 @settings(max_examples=150)
@@ -212,8 +213,8 @@ def test_saved_state_resumes_on_any_world_size(layout, stop, world, sets_epoch):
     resumed.load_state_dict(json.loads(json.dumps(stopped.state_dict())))
     if sets_epoch:
         resumed.set_epoch(1)
-    assert list(resumed) == [batch[world - 1 :: world] for batch in second[stop:]]
-    assert list(resumed) == [batch[world - 1 :: world] for batch in third]
+    assert are_shares_of_each(list(resumed), second[stop:], world)
+    assert are_shares_of_each(list(resumed), third, world)
 
 
 def test_a_late_step_of_a_billion_samples_needs_no_table():
@@ -231,7 +232,7 @@ def test_a_late_step_of_a_billion_samples_needs_no_table():
 def test_the_rank_and_world_come_from_the_process_group():
     whole = list(Sampler([20, 6], 7))
     ranks = on_ranks(3, lambda: list(cl.DistributedGroupSampler([20, 6], 7)))
-    assert ranks == [[batch[rank::3] for batch in whole] for rank in range(3)]
+    assert all(are_the_shares(parts, batch) for batch, *parts in zip(whole, *ranks, strict=True))
 
 
 @pytest.mark.parametrize(

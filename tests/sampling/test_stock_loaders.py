@@ -10,6 +10,7 @@ from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import cltoolkit as cl
+from tests.shares import are_shares_of_each
 
 GROUPS = [TensorDataset(torch.arange(60)), TensorDataset(torch.arange(60, 71))]
 
@@ -46,7 +47,7 @@ def test_a_stateful_loader_resumes_what_was_consumed_on_another_world_size(worke
     resumed.load_state_dict(loader.state_dict())
     _, second, third, fourth = epochs(4)
     for expected in [third, fourth] if stop is None else [second[stop:], third]:
-        assert values(resumed) == [batch[2::3] for batch in expected]
+        assert are_shares_of_each(values(resumed), expected, 3)
 
 
 def test_an_empty_rank_gets_tensors_with_no_rows():

@@ -8,55 +8,10 @@ import torch
 
 import cltoolkit as cl
 from cltoolkit import strategies as s
-from cltoolkit.experiment.build import strategy_class
-from cltoolkit.experiment.named import STRATEGIES
 from cltoolkit.launchers.processes import on_ranks
 from tests import toys
+from tests.strategies.makers import MAKERS, ON_A_VIT, WITHOUT_TASKS
 
-# Every strategy, with its defaults unless the toy data needs other settings.
-MAKERS = {name: strategy_class(name) for name in STRATEGIES} | {
-    "replay": lambda: s.Replay(14),
-    "replay at every step": lambda: s.Replay(14, 5, "reservoir", "step"),
-    "mix": lambda: s.Mix(0.15),
-    "der": lambda: s.DER(14, 2),
-    "der after each experience": lambda: s.DER(14, buffer_update="experience"),
-    "derpp": lambda: s.DERpp(14),
-    "er-ace": lambda: s.ERACE(14),
-    "gdumb": lambda: s.GDumb(24),
-    "icarl": lambda: s.ICaRL(14),
-    "agem": lambda: s.AGEM(14),
-    "ewc": lambda: s.EWC(10, fisher_samples=20),
-    "online-ewc": lambda: s.OnlineEWC(10, fisher_samples=20, decay=0.5),
-    "si": lambda: s.SI(5),
-    "lwf as replay": lambda: s.LwF(as_replay=True),
-    "bic": lambda: s.BiC(18, correction_epochs=3),
-    "wa": lambda: s.WA(exemplars_per_class=3),
-    "lucir": lambda: s.LUCIR(14),
-    "dynamic-er": lambda: s.DynamicER(14, balanced_epochs=2),
-    "mir": lambda: s.MIR(30, 3, candidates=7, against_best_loss=True),
-    "scr": lambda: s.SCR(14, 5, temperature=0.5, projection_size=8),
-    "gem": lambda: s.GEM(14),
-    "mas": lambda: s.MAS(samples=20),
-    "ranpac": lambda: s.RanPAC(64, train_first=True),
-    "l2p": lambda: s.L2P(4, 2, chosen=2),
-    "dualprompt": lambda: s.DualPrompt(2, [0], [1]),
-    "coda-prompt": lambda: s.CODAPrompt(2, 2, [0, 1]),
-    "inflora": lambda: s.InfLoRA(rank=2),
-    "derpp + si + lwf": lambda: s.DERpp(14) + (s.SI() + s.LwF()),
-}
-ON_A_VIT = ("l2p", "dualprompt", "coda-prompt", "inflora")
-WITHOUT_TASKS = (
-    "icarl",
-    "ncm",
-    "bic",
-    "wa",
-    "lucir",
-    "dynamic-er",
-    "scr",
-    "slda",
-    "ranpac",
-    "fecam",
-)
 each_strategy = pytest.mark.parametrize("name", MAKERS)
 
 
@@ -154,7 +109,7 @@ def test_a_strategy_works_with_a_growing_head_and_bf16_and_channels_last(name):
 def test_a_class_incremental_method_refuses_task_labels(name):
     tasks = cl.benchmarks.task_incremental(toys.images(), toys.images(5, seed=1), 3)
     with pytest.raises(cl.InputError, match="without task labels"):
-        trainer_of(name).fit(tasks)
+        trainer_of(name, toys.mlp(2, tasks=1)).fit(tasks)
 
 
 def test_every_strategy_runs_on_two_ranks_with_batchnorm_and_task_heads():

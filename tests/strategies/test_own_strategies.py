@@ -105,16 +105,6 @@ def test_features_are_those_of_the_last_layer_to_run_also_when_compiled():
     assert widths == [16] * 15
 
 
-def test_a_method_that_is_meant_as_a_hook_gets_a_warning(caplog):
-    class Slips(s.Strategy):
-        def end_experiance(self, context): ...
-        def before_backward(self, step): ...
-        def distance(self): ...
-
-    assert len(caplog.messages) == 2
-    assert "Slips.end_experiance is not a hook. Did you mean end_experience?" in caplog.messages
-
-
 def test_a_loss_that_returns_nothing_is_named():
     class Silent(s.Strategy):
         def loss(self, step): ...
@@ -123,10 +113,10 @@ def test_a_loss_that_returns_nothing_is_named():
         toys.weights(toys.trainer(Silent()))
 
 
-def test_tasks_that_share_one_head_get_a_warning(caplog):
+def test_tasks_that_would_share_one_head_are_refused():
     tasks = cl.benchmarks.task_incremental(toys.images(), toys.images(), 3)
-    toys.weights(toys.trainer(), tasks)
-    assert caplog.text.count("make the model with tasks=1") == 1
+    with pytest.raises(cl.InputError, match="Make the model with tasks=1"):
+        toys.weights(toys.trainer(), tasks)
 
 
 @pytest.mark.parametrize("strategy", [s.ICaRL, s.NCM])

@@ -118,7 +118,6 @@ def test_a_gradient_hook_that_a_resume_would_lose_is_refused(tmp_path):
         def begin_experience(self, context):
             halve_gradient(context)
 
-    train(tmp_path, 8, Halving())
     with pytest.raises(cl.InputError, match=r"set model\.backbone\.1\.weight\._backward_hooks"):
         train(tmp_path, None, Halving())
 

@@ -101,12 +101,11 @@ def test_a_frozen_backbone_of_a_model_in_eval_mode_keeps_its_statistics():
     assert not torch.equal(found["head.weight"], before)
 
 
-def test_frozen_batchnorm_whose_statistics_go_on_learning_gets_a_warning(caplog, monkeypatch):
-    monkeypatch.setattr("cltoolkit.base.console._said", set())
+def test_frozen_batchnorm_whose_statistics_would_go_on_learning_is_refused():
     model = toys.cnn()
     model.backbone.requires_grad_(False)
-    toys.weights(toys.trainer(model=model))
-    assert "call .eval() on the frozen part" in caplog.text
+    with pytest.raises(cl.InputError, match=r"Call \.eval\(\) on the frozen part"):
+        toys.weights(toys.trainer(model=model))
 
 
 def test_layers_that_a_models_own_train_method_keeps_in_eval_mode_stay_so():

@@ -20,6 +20,7 @@ from cltoolkit.base.run_files import read_metrics
 from cltoolkit.launchers.processes import RankDiedError, on_ranks
 from cltoolkit.recording.journal import Journal
 from tests import toys
+from tests.shares import are_the_shares
 
 WORKERS = {"backend": "torch", "workers": 1, "torch_threads": 1}
 
@@ -89,18 +90,11 @@ def test_a_run_stopped_on_two_ranks_sees_the_same_batches_on_three(tmp_path, sto
         run(folder, *loggers, strategy=Noting(12), model=toys.mlp, eval={"batch_size": 2})
         return seen
 
-    def joined(ranks):
-        for parts in zip(*ranks, strict=True):
-            whole = torch.empty(sum(map(len, parts)), *toys.SHAPE)
-            for rank, part in enumerate(parts):
-                whole[rank :: len(parts)] = part
-            yield whole
-
-    before = list(joined(on_ranks(2, lambda: batches(tmp_path / "a", stop))))
-    after = list(joined(on_ranks(3, lambda: batches(tmp_path / "a"))))
+    before = list(zip(*on_ranks(2, lambda: batches(tmp_path / "a", stop)), strict=True))
+    after = list(zip(*on_ranks(3, lambda: batches(tmp_path / "a")), strict=True))
     assert len(before) == (20 if stop == "evaluation" else stop)
     pairs = zip(before + after, batches(tmp_path / "b"), strict=True)
-    assert all(torch.equal(*pair) for pair in pairs)
+    assert all(are_the_shares(*pair) for pair in pairs)
     assert results(tmp_path / "a")["accuracy_matrix"] == results(tmp_path / "b")["accuracy_matrix"]
 
 

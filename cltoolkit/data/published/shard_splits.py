@@ -14,7 +14,7 @@ from cltoolkit.data.images import Images
 from cltoolkit.data.published.roots import given
 from cltoolkit.data.published.splits import check_fraction, hold_out
 from cltoolkit.data.shard_index import Unlabelled
-from cltoolkit.data.shards import index_folder, is_shard, say_if_vanished
+from cltoolkit.data.shards import index_folder, is_shard, refuse_if_vanished
 from cltoolkit.data.store_source import from_store
 
 _SPLITS = {
@@ -42,7 +42,7 @@ def shard_splits(
             f"Name them as in train-000{suffixes[0]} and test-000{suffixes[0]}, or put them in the "
             "folders train and test."
         )
-    say_if_vanished(f"{folder}/**/*{suffixes[0]}", shards, index_folder(cache_dir))
+    refuse_if_vanished(f"{folder}/**/*{suffixes[0]}", shards, index_folder(cache_dir))
     train = read(splits["train"])
     try:
         test = read(splits[held_out[0]])
@@ -109,5 +109,8 @@ def _by_split(folder: Path, shards: list[Path]) -> dict[str, list[Path]]:
             splits.setdefault(split, []).append(shard)
             break
     if splits and (unused := sorted(set(shards).difference(*splits.values()))):
-        say(f"{len(unused)} shards name no split, and are not used: {unused[0]}", logging.WARNING)
+        raise InputError(
+            f"{len(unused)} shards name no split, such as {unused[0]}. Put train or test in their "
+            "names, or move them out of the folder."
+        )
     return splits

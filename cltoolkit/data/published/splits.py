@@ -1,6 +1,7 @@
 """A training and a test set from the user's own class folders or file lists."""
 
 import logging
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from cltoolkit.data.file_lists import file_list
 from cltoolkit.data.file_source import FileSource
 from cltoolkit.data.folders import Location, below_wrappers, image_folder, subfolders
 from cltoolkit.data.images import Images, grouped
+from cltoolkit.data.overlap import refuse_overlap
 from cltoolkit.data.published.roots import given
 
 _TRAIN = ("train", "training")
@@ -27,6 +29,7 @@ def folder_splits(
     *,
     test_fraction: float = 0.2,
     seed: int = 0,
+    nested: bool = False,
     grey: bool = False,
     skip_bad: bool = False,
     cache_dir: Location | None = None,
@@ -38,6 +41,7 @@ def folder_splits(
             themselves.
         test_fraction: The share of each class that is held out, if there is no test folder.
         seed: Picks the images that are held out.
+        nested: Whether the top folders are the classes, though all have the same subfolders.
         grey: Whether the images come out with one channel, and not as RGB.
         skip_bad: Whether to check every image first, and leave out those that do not decode.
         cache_dir: The folder that keeps the result of that check. By default it is
@@ -49,7 +53,7 @@ def folder_splits(
     check_fraction(test_fraction)
     folder = given(root, "the class folders, or train and test")
     read: Callable[[Path], Images] = partial(
-        image_folder, grey=grey, skip_bad=skip_bad, cache_dir=cache_dir
+        image_folder, nested=nested, grey=grey, skip_bad=skip_bad, cache_dir=cache_dir
     )
     train_folder, test_folder = _find_class_folders(folder)
     train = read(train_folder)
@@ -78,6 +82,7 @@ def list_splits(
             f"{named} labels its images with names, and {numbered} with numbers. Use one kind of "
             "label in both."
         )
+    refuse_overlap(train, test)
     return train, match_classes(test, train.names or (), str(test_list))
 
 
@@ -98,13 +103,15 @@ def _find_class_folders(root: Path) -> tuple[Path, Path | None]:
 def _find_splits(root: Path) -> tuple[Path, Path | None]:
     """The folder with the training classes, and the one with the test classes if there is one."""
     names = subfolders(root)
-    train = next((root / name for name in names if name.lower() in _TRAIN), None)
+    train = next((root / name for name in names if _split_of(name, names) in _TRAIN), None)
     if train is None:
         return root, None
     if len(names) == 1:
         return train, None
     classes = set(subfolders(train))
-    held_out = [root / name for known in _HELD_OUT for name in names if name.lower() == known]
+    held_out = [
+        root / name for known in _HELD_OUT for name in names if _split_of(name, names) == known
+    ]
     if held_out:
         # A competition's test folder has no labels, so no class folders.
         test = next((one for one in held_out if classes & set(subfolders(one))), held_out[0])
@@ -118,6 +125,17 @@ def _find_splits(root: Path) -> tuple[Path, Path | None]:
                 f"Rename it to test, or set benchmark.root (root in Python) to {train}."
             )
     return root, None  # trains are one of the classes
+
+
+def _split_of(name: str, names: list[str]) -> str:
+    """The split that a folder such as `training_set` or `seg_test` is named for, or else its name.
+
+    Beside many folders it is a class, as `bullet_train` is.
+    """
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    splits = [word for word in words if word in (*_TRAIN, *_HELD_OUT)]
+    has_test = any(word in other.lower() for other in names for word in ("test", "val"))
+    return splits[0] if len(splits) == 1 and has_test and len(names) <= 4 else name.lower()
 
 
 def check_fraction(test_fraction: float) -> None:

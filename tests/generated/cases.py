@@ -1,0 +1,128 @@
+"""The axes along which runs are drawn. A new feature adds a value or an axis here.
+
+The first value of each axis is its plainest, to which a failing case is shrunk.
+"""
+
+import random
+from types import SimpleNamespace
+
+from tests.strategies.makers import MAKERS, ON_A_VIT, WITHOUT_TASKS
+
+# The oracle has these written out. All but the first two are written as a user would.
+WITH_ORACLE = ("naive", "replay", "own total loss", "hook on the object", "scores an average")
+
+# These decide the result.
+EXPERIMENT = {
+    "source": ("arrays", "list", "tensors", "png", "bmp", "tar"),
+    "transform": ("none", "normalise", "always flip", "quarter turn", "function", "augment"),
+    "scenario": ("classes", "renumbered", "tasks", "online", "stream"),
+    "model": (
+        *("mlp", "batchnorm", "batchnorm1d", "dropout", "tied", "experts"),
+        *("growing head", "hugging face", "frozen"),
+    ),
+    "strategy": (*WITH_ORACLE, *(name for name in MAKERS if name not in WITH_ORACLE)),
+    "optimizer": ("sgd", "momentum", "adamw", "two groups"),
+    "scheduler": ("none", "each step", "each epoch", "from the closure", "plateau"),
+    "batch_size": (8, 3, 13),
+    "epochs": (1, 2),
+    "accumulate": (1, 2, 3),
+    "clip_norm": (None, 0.5),
+}
+# These must change nothing.
+CIRCUMSTANCES = {
+    "ranks": (1, 2, 3),
+    "parallel": ("ddp", "fsdp"),
+    "output": (False, True),
+    "log_every": (50, 1),
+    "evaluation": ("usual", "at the end", "every 3 steps", "small batches", "all sets"),
+    "callback": ("none", "evaluates", "logs"),
+    "checkpoint": ("usual", "every 2 steps", "in the background", "each experience"),
+    "loader": ("auto", "torch", "workers", "staged"),
+    "cache": ("cold", "warm"),
+    "pause": ("none", "stop", "extension"),
+    "moment": (0.5, 0.1, 0.3, 0.7, 0.9),  # of the stop, as a share of the run
+    "later_ranks": (1, 2, 3),
+    "later_parallel": ("ddp", "fsdp"),
+}
+# This is then changed in the finished run's folder.
+CHANGE = {"change": ("nothing", "rate", "seed", "labels", "pixels", "transform", "epochs")}
+AXES = EXPERIMENT | CIRCUMSTANCES | CHANGE
+PLAIN = {axis: values[0] for axis, values in AXES.items()} | {"device": "cpu"}
+
+NEED_A_HEAD = ("bic", "wa", "lucir", "dynamic-er", "ranpac")
+
+
+class Case(SimpleNamespace):
+    def __init__(self, **values):
+        super().__init__(**PLAIN | values)
+
+    def but(self, **values):
+        return Case(**vars(self) | values)
+
+    def __repr__(self):
+        own = [f"{axis}={value!r}" for axis, value in vars(self).items() if value != PLAIN[axis]]
+        return f"Case({', '.join(own)})"
+
+    @property
+    def undisturbed(self):
+        """The same experiment on one CPU, with nothing saved, stopped or changed."""
+        return Case(**{axis: vars(self)[axis] for axis in EXPERIMENT})
+
+    @property
+    def has_oracle(self):
+        """The oracle cannot know our random draws."""
+        is_random = self.transform == "augment" or self.model == "dropout"
+        return self.strategy in WITH_ORACLE and not is_random
+
+
+def is_sound(case):
+    """Whether the manual says that this works. A refusal of a sound case is a failure."""
+    is_sharded = "fsdp" in (case.parallel, case.later_parallel)
+    strategy = case.strategy
+    unsound = [
+        case.scenario == "tasks" and strategy in (*WITHOUT_TASKS, *ON_A_VIT),
+        case.scenario == "tasks" and case.model in ("tied", "experts", "hugging face"),
+        strategy in NEED_A_HEAD and case.model in ("tied", "experts", "hugging face", "frozen"),
+        strategy in ON_A_VIT and case.model != "mlp",  # which stands for the ViT there
+        strategy == "scr" and (case.accumulate > 1 or case.model == "frozen"),
+        is_sharded and (strategy in ("gem", "dynamic-er") or case.model == "frozen"),
+        case.pause == "extension" and strategy == "joint",
+        case.scheduler == "plateau" and case.scenario == "online",
+        not case.output and (case.pause == "stop" or case.checkpoint != "usual"),
+        not case.output and (case.change != "nothing" or case.pause == "extension"),
+        case.evaluation == "all sets" and case.scenario in ("stream", "tasks"),
+        case.pause == "none" and (case.later_ranks, case.later_parallel) != (1, "ddp"),
+    ]
+    return not any(unsound)
+
+
+def has_known_fault(case):
+    """test_known_faults.py has a strict expected failure for each of these."""
+    return case.change == "pixels" and case.source in ("bmp", "tensors", "list")
+
+
+def draw(seed, device="cpu"):
+    """A sound case. Half have an oracle's strategy, and each other axis is plain in 4 of 10."""
+    generator = random.Random(seed)
+    strategy = generator.choice(WITH_ORACLE if seed % 2 else AXES["strategy"])
+    while True:
+        values = {
+            axis: choices[0] if generator.random() < 0.4 else generator.choice(choices[1:])
+            for axis, choices in AXES.items()
+        }
+        case = Case(**values | {"strategy": strategy, "device": device})
+        if case.pause == "none":
+            case = case.but(later_ranks=1, later_parallel="ddp")
+        if case.pause != "none" or case.change != "nothing" or case.checkpoint != "usual":
+            case = case.but(output=True)
+        if is_sound(case) and not has_known_fault(case):
+            return case
+
+
+def shrunk(case, fails):
+    """`case`, with each axis made plain where it then still fails."""
+    for axis in reversed(AXES):
+        simpler = case.but(**{axis: PLAIN[axis]})
+        if simpler != case and is_sound(simpler) and fails(simpler):
+            case = simpler
+    return case

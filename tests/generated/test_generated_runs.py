@@ -1,0 +1,50 @@
+"""Whole runs, drawn from the axes of cases.py. A failure is shrunk, and printed as a `Case`.
+
+To look into one: `judge.complaints([Case(...)])`.
+"""
+
+import pytest
+
+from tests.generated import cases, judge
+
+TOGETHER = 20  # cases that share their ranks' processes
+ALWAYS = 160
+UNDER_STRESS = 2000
+
+
+def check(seeds, device="cpu"):
+    drawn = [cases.draw(seed, device) for seed in seeds]
+    try:
+        found = judge.complaints(drawn)
+    except Exception:
+        found = list(map(judge.complaint, drawn))
+        if not any(found):
+            raise
+    failed = [case for case, complaint in zip(drawn, found, strict=True) if complaint]
+    if failed:
+        least = cases.shrunk(failed[0], judge.complaint)
+        pytest.fail(f"{least}: {judge.complaint(least)}. All that failed: {failed}")
+
+
+def firsts(always, under_stress):
+    marks = {False: pytest.mark.slow, True: pytest.mark.long}
+    starts = range(0, under_stress, TOGETHER)
+    return [pytest.param(first, marks=marks[first >= always]) for first in starts]
+
+
+@pytest.mark.parametrize("first", firsts(ALWAYS, UNDER_STRESS))
+def test_a_generated_run_is_the_oracles_and_no_circumstance_changes_it(first):
+    check(range(first, first + TOGETHER))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("first", firsts(TOGETHER, 10 * TOGETHER))
+def test_nor_does_a_gpu(first):
+    check(range(UNDER_STRESS + first, UNDER_STRESS + first + TOGETHER), "cuda")
+
+
+def test_every_value_of_every_axis_is_drawn_in_each_run_of_the_tests():
+    drawn = [vars(cases.draw(seed)) for seed in range(ALWAYS)]
+    for axis, values in cases.AXES.items():
+        if axis != "strategy":  # test_every_strategy.py has each, and `make stress` draws each
+            assert {case[axis] for case in drawn} == set(values), axis
