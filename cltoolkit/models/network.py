@@ -73,8 +73,7 @@ class Network:
             ask = lambda x: model.forward_head(model.forward_features(x), pre_logits=True)  # noqa: E731
         else:
             ask = self._observed_features
-        features = self.output(x, task, ask)
-        return features if features.dtype == torch.float64 else features.float()
+        return widened(self.output(x, task, ask))
 
     def _observed_features(self, *arguments: Any, **named: Any) -> torch.Tensor:
         model = _unwrapped(self.model)
@@ -168,3 +167,8 @@ def _input_of_last_layer(calls: list[_Call], logits: torch.Tensor) -> torch.Tens
         "This strategy needs features, and the model does not end in a linear layer. Give it a "
         "method features(x), or make it a cltoolkit.models.Classifier(backbone, head)."
     )
+
+
+def widened(values: torch.Tensor) -> torch.Tensor:
+    """In float32 at least."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))

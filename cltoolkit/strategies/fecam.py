@@ -11,10 +11,11 @@ class FeCAM(OnFrozenFeatures):
     """Predicts the class at the least Mahalanobis distance, each with a correlation of its own.
 
     Goswami et al. 2023, "FeCAM: Exploiting the Heterogeneity of Class Distributions in
-    Exemplar-Free Continual Learning". The defaults are the authors' for a pretrained ViT. For a
-    ResNet that is trained first, they have `power` 0.5 and both shrinkages 1. Features are scaled
-    to unit length after their mean and covariance are taken, as in the authors' library; their
-    scripts for a ViT do it before. Their library scores the first experience by Euclidean distance.
+    Exemplar-Free Continual Learning". The defaults are the authors' for a ViT on CIFAR-100. On
+    ImageNet-R they set both shrinkages to 10. For a ResNet that is trained first, their library has
+    `power` 0.5 and shrinks twice by 1, which is both shrinkages at 3 here. Features are scaled to
+    unit length after their mean and covariance are taken, as in that library; their scripts for a
+    ViT do it before. Their library scores the first experience by Euclidean distance.
 
     Args:
         shrinkage: The multiple of the mean variance that is added to each variance.
@@ -48,9 +49,9 @@ class FeCAM(OnFrozenFeatures):
                     "FeCAM needs each class in one experience, with two different samples or more. "
                     f"The label {label} is not so. Use SLDA or RanPAC."
                 )
-            self.means[label] = self._on_sphere(own.mean(0)).float()
+            self.means[label] = self._on_sphere(own.mean(0)).to(features)
             correlation = self._correlation(own.pow(self.power).T.cov())
-            self.precisions[label] = torch.linalg.pinv(correlation, hermitian=True).float()
+            self.precisions[label] = torch.linalg.pinv(correlation, hermitian=True).to(features)
 
     def _on_sphere(self, features: torch.Tensor) -> torch.Tensor:
         return functional.normalize(features.pow(self.power), dim=-1)
@@ -67,7 +68,7 @@ class FeCAM(OnFrozenFeatures):
         return shrunk / deviations.outer(deviations)
 
     def scores(self, features: torch.Tensor) -> torch.Tensor:
-        points = self._on_sphere(features).float()
+        points = self._on_sphere(features)
         scores = points.new_zeros(len(points), max(self.means) + 1)
         for label, mean in self.means.items():
             gaps = points - mean

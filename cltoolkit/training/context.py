@@ -19,7 +19,7 @@ from cltoolkit.data import trees
 from cltoolkit.data.adapters import as_images
 from cltoolkit.data.images import Images, join
 from cltoolkit.models.heads import overlaid
-from cltoolkit.models.network import DTYPES, FrozenModel, Network
+from cltoolkit.models.network import DTYPES, FrozenModel, Network, widened
 from cltoolkit.objectives.base import Objective, row_weights
 from cltoolkit.objectives.metrics import Metric
 from cltoolkit.parallel import graph, sharded
@@ -394,7 +394,7 @@ class TrainingContext:
 
         def compute(images: Images) -> torch.Tensor:
             batches = self._passes.rows_of(images, self)
-            return _joined(batches, len(images), lambda rows: network.output(rows.x, None).float())
+            return _joined(batches, len(images), lambda rows: widened(network.output(rows.x, None)))
 
         benchmark = self._benchmark
         made_with = benchmark.eval_transform, benchmark.ffcv.settings(), self._setup.train.precision

@@ -86,6 +86,7 @@ def is_sound(case):
         strategy in ON_A_VIT and case.model != "mlp",  # which stands for the ViT there
         strategy == "scr" and (case.accumulate > 1 or case.model == "frozen"),
         is_sharded and (strategy in ("gem", "dynamic-er") or case.model == "frozen"),
+        case.model == "batchnorm1d" and case.batch_size < 2 * case.accumulate,
         case.pause == "extension" and strategy == "joint",
         case.scheduler == "plateau" and case.scenario == "online",
         not case.output and (case.pause == "stop" or case.checkpoint != "usual"),
@@ -98,7 +99,7 @@ def is_sound(case):
 
 def has_known_fault(case):
     """test_known_faults.py has a strict expected failure for each of these."""
-    return case.change == "pixels" and case.source in ("bmp", "tensors", "list")
+    return case.change == "pixels" and case.source in ("png", "bmp", "tensors", "list")
 
 
 def draw(seed, device="cpu"):

@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xfail(strict=True, raises=AssertionE
 @pytest.mark.parametrize(
     "case",
     [
+        Case(source="png", output=True, change="pixels"),
         Case(source="bmp", output=True, change="pixels"),
         Case(source="tensors", output=True, change="pixels"),
         Case(source="list", output=True, change="pixels"),
