@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 IN_PARALLEL := --numprocesses logical --maxprocesses 4
 PYTEST := $(BIN)/pytest $(IN_PARALLEL)
-LINKED_FROM_DOCS := README.md LICENSE docs benchmarks cltoolkit examples launch slurm
+LINKED_FROM_DOCS := README.md CHANGELOG.md LICENSE docs benchmarks cltoolkit examples launch slurm
 FFCV_PACKAGES := g++ pkg-config libopencv-dev libturbojpeg0-dev libgl1
 
 .PHONY: run test standin quick lint docs coverage stress bench gpu tools

@@ -69,6 +69,7 @@ nav:
       - docs/performance.md
       - docs/accuracy.md
       - docs/not-run.md
+      - CHANGELOG.md
   - Explanation:
       - docs/concepts.md
       - docs/store.md
