@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from torch import nn
 
 import cltoolkit as cl
 from cltoolkit.experiment.build import build
@@ -29,6 +30,9 @@ CONFIGS = {
     "ignored-setting": (1, *PHOTOS, "benchmark.visits=3"),
     "secret": (1, *SMALL, "benchmark.dataset=tests.stored_configs:splits", "benchmark.take=1",
                "benchmark.experiences=3", f"benchmark.args.token={TOKEN}"),
+    "own-parts": (1, *PHOTOS[:4], *SMALL[1:], "model.name=tests.stored_configs:net",
+                  "model.freeze=['1']", "strategy.name=tests.stored_configs:Own",
+                  "strategy.margin=2.0"),
     "sharded": (2, *PHOTOS, "train.parallel=fsdp"),
     "batchnorm": (2, *PHOTOS, "model.name=cnn"),
 }  # fmt: skip
@@ -37,6 +41,18 @@ CONFIGS = {
 def splits(token):
     assert token == TOKEN
     return toys.images(), toys.images(5, seed=1)
+
+
+def net():
+    return nn.Sequential(nn.Flatten(), nn.Linear(48, 3), nn.Linear(3, 4))
+
+
+class Own(cl.strategies.Strategy):
+    def __init__(self, margin):
+        self.margin = margin
+
+    def loss(self, step):
+        return self.margin * step.loss()
 
 
 def _train(folder, words, stop):

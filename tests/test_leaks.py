@@ -76,6 +76,12 @@ def test_a_submitted_configs_secrets_reach_its_parts_and_no_file_of_the_run(tmp_
         {"args": {"HF_TOKEN": TOKEN}},
         {"wandbApiKey": TOKEN},
         {"key": TOKEN},
+        {"backend_token": TOKEN},
+        {"api_keys": [TOKEN]},
+        {"password": f"${TOKEN}"},
+        {"url": f"https://{TOKEN}@example.org/x"},
+        {"url": f"https://example.org/x?page=2&token={TOKEN}"},
+        {"url": f"https://example.org/x?X-Amz-Signature={TOKEN}&page=2"},
         [["password", TOKEN]],
         ["train.py", "--hf-token", TOKEN, "--lr", "1"],
         ["train.py", f"--auth={TOKEN}"],
@@ -91,6 +97,8 @@ def test_a_secret_is_masked_and_comes_back_in_a_job(value, monkeypatch):
 
 def test_settings_with_such_names_are_no_secrets():
     plain = {"pad_token": "<pad>", "tokens": 5, "key": "text", "tokenizer": "gpt2", "token": True}
+    plain |= {"feature_key": "last_hidden_state", "metric_key": "accuracy/experience_1"}
+    plain |= {"url": "ssh://git@example.org/x?page=2", "setup": ["export HF_TOKEN=$(cat token)"]}
     assert secrets.masked(plain) == plain
 
 

@@ -60,6 +60,12 @@ def test_batchnorm_learns_from_single_images_as_in_torch():
     assert model.backbone[1].num_batches_tracked == 40
 
 
+def test_batchnorm1d_learns_from_single_sequences():
+    layers = nn.Flatten(1, 2), nn.BatchNorm1d(8), nn.Flatten(), nn.Linear(64, 6)
+    toys.trainer(s.Naive(), nn.Sequential(*layers), batch_size=1).fit(toys.benchmark().take(1))
+    assert layers[1].num_batches_tracked == 40
+
+
 def with_batchnorm1d():
     torch.manual_seed(0)
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 8), nn.BatchNorm1d(8), nn.Linear(8, 6))
@@ -181,9 +187,14 @@ def test_an_online_stream_replays_as_many_rows_as_were_asked_for():
 
 
 def test_data_to_evaluate_has_the_labels_that_the_scenario_was_given():
-    trainer = toys.trainer(epochs=3)
+    trainer = toys.trainer(s.Cumulative(), epochs=6)
     results = trainer.fit(toys.benchmark(class_order=[1, 2, 3, 4, 5, 0], renumber=True))
     assert trainer.evaluate(toys.images(5, seed=1))["accuracy"] == results.final_sample_accuracy
+    own, runs = toys.images(5, seed=1), trainer._last.benchmark.stream[0].test
+    is_right = trainer.predict(own).argmax(1).numpy() == own.targets
+    assert is_right.mean() == results.final_sample_accuracy > 0.2
+    is_right = trainer.predict(runs).argmax(1).numpy() == runs.targets
+    assert is_right.mean() == results.accuracy_matrix[-1][0]
     with pytest.raises(cl.InputError, match="has the label 9"):
         trainer.evaluate(toys.images().relabel(9))
 

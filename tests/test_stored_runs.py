@@ -104,6 +104,15 @@ def test_a_run_keeps_the_defaults_that_it_began_with(name, tmp_path, monkeypatch
     assert toys.distance(*weights) < (0.2 if name == "batchnorm" else 1e-4)  # ranks take turns
 
 
+def test_the_stored_config_of_a_users_own_parts_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with tarfile.open(FIXTURES[1] / "configs.tar.xz") as archive:
+        archive.extractall(filter="data")
+    in_process("train", "own-parts/stopped/config.toml")
+    weights = [torch.load(f"own-parts/{state}/model.pt") for state in ("stopped", "finished")]
+    assert toys.distance(*weights) < 1e-4
+
+
 @each_run
 def test_each_finished_strategy_loads_and_trains_no_more(fixture, name, tmp_path):
     _, finished = unpacked(fixture, name, tmp_path)

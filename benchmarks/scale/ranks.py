@@ -81,7 +81,8 @@ def _count(name: str, data: cl.data.Images) -> tuple[int, int]:
     model = cl.models.resnet18((3, 4, 4), 100)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     with tempfile.TemporaryDirectory() as folder:  # only rank 0 writes
-        trainer = cl.Trainer(model, optimizer, strategy, output=folder, eval={"every": 0})
+        options: dict[str, Any] = {"eval": {"every": 0}, "sync_batchnorm": False}
+        trainer = cl.Trainer(model, optimizer, strategy, output=folder, **options)
         trainer.fit(cl.benchmarks.class_incremental(data, data, 2))
     events = [e for p in profiles[-1:] for e in p.events() if e.name.startswith("gloo:")]
     widths = {"float": 4, "double": 8, "int": 4, "long int": 8, "unsigned char": 1, "bool": 1}

@@ -5,6 +5,7 @@ that has stopped changing is that of a job that was killed.
 """
 
 import os
+import signal
 import socket
 import threading
 import time
@@ -14,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cltoolkit.base import heartbeat
+from cltoolkit.base.console import log
 
 RENEWAL_SECONDS = 5.0
 DEAD_SECONDS = 60.0
@@ -29,6 +31,9 @@ def leased(path: Path, deadline: float) -> Iterator[None]:
     def renew() -> None:
         while not has_ended.wait(RENEWAL_SECONDS):
             with suppress(OSError), path.open("r+") as file:
+                if (holder := file.read().partition(" ")[0]) != node:
+                    _give_way(path, holder)
+                file.seek(0)
                 file.write(f"{node} {uuid.uuid4().hex}")
 
     renewer = threading.Thread(target=renew, name="lease", daemon=True)
@@ -38,7 +43,15 @@ def leased(path: Path, deadline: float) -> Iterator[None]:
     finally:
         has_ended.set()
         renewer.join()
-        path.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            if path.read_text().startswith(f"{node} "):
+                path.unlink()
+
+
+def _give_way(path: Path, holder: str) -> None:
+    """End at once, and save nothing: the files are the other job's."""
+    log.error(f"A job on {holder} took {path} while this one was suspended, so this one ends.")
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _take(path: Path, node: str, deadline: float) -> None:

@@ -8,6 +8,11 @@ from cltoolkit.base.version import VERSION
 
 UNRECORDED = "0.1.0"  # run.json names its releases from 0.2.0
 KEPT_IF_UNSET = ("sync_batchnorm",)  # of [train]
+# For a user's own part, 0.1 stored these among its `args`.
+STORED_IN_ARGS = {
+    "model": ("freeze", "head", "lora"),
+    "strategy": ("exemplars_per_class", "margin", "share"),
+}
 
 
 def with_this_one(record: dict[str, Any]) -> list[str]:

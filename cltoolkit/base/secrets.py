@@ -13,13 +13,18 @@ from cltoolkit.base.errors import InputError
 VARIABLE = "CLTOOLKIT_SECRETS"  # takes them to a job
 
 _NAME = re.compile(
-    r"(^|[^a-z])(token|secret|password|passwd|credentials?|auth|authorization)$"
-    r"|(^|[^a-z])(api|access|account|secret|private|license)[-_]?key$"
+    r"(^|[^a-z])(token|secrets?|passwords?|passwd|credentials?|auth|authorization)$"
+    r"|(^|[^a-z])(api|access|account|secret|private|license)[-_]?keys?$"
 )
-_OF_A_TOKENIZER = re.compile(r"(pad|eos|bos|unk|sep|cls|mask|start|end|stop|image)_token$")
+_OF_A_TOKENIZER = re.compile(
+    r"(^|[^a-z])(pad|eos|bos|unk|sep|cls|mask|start|end|stop|image)_token$"
+)
 _ANY_KEY = re.compile(r"(^|[^a-z])key$")
-_SHORTEST_KEY = 16  # a shorter value is the name of a field
-_IN_URL = re.compile(r"(?<=://)([^/@:\s]*:)([^/@\s]+)(?=@)")
+_RANDOM = re.compile(r"(?=[A-Za-z]*[0-9])[A-Za-z0-9]{12}")  # as no name of a field is
+_IN_URL = re.compile(r"(?<=://)([^/@:\s]*:|(?=[^/@:\s]{16}))([^/@\s]+)(?=@)")  # or a long user
+_IN_QUERY = re.compile(r"(?<=[?&])([\w-]+)=([^&#\s\"']+)")
+_SIGNATURE = re.compile(r"(^|-)sig(nature)?$", re.IGNORECASE)
+_OF_A_SHELL = re.compile(r"\"?\$([{(]|[A-Z_][A-Z0-9_]*\b)")  # which will look it up
 _MASK = re.compile(r"<secret-[0-9a-f]{8}>")
 
 _behind: dict[str, str] = {}  # each secret that this process has masked, by its mask
@@ -28,12 +33,12 @@ _behind: dict[str, str] = {}  # each secret that this process has masked, by its
 def is_secret(name: str, value: Any) -> bool:
     if not isinstance(value, str) or not value or _MASK.fullmatch(value):
         return False
-    if value.lstrip('"').startswith("$"):  # a shell will look it up
+    if _OF_A_SHELL.match(value):
         return False
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
     if _NAME.search(name):
         return not _OF_A_TOKENIZER.search(name)
-    return bool(_ANY_KEY.search(name)) and len(value) >= _SHORTEST_KEY
+    return bool(_ANY_KEY.search(name) and _RANDOM.search(value))
 
 
 @cache
@@ -52,10 +57,18 @@ def masked(value: Any, name: str = "") -> Any:
     if isinstance(value, Mapping):
         return {key: masked(part, str(key)) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(_masked_words(value))
+        return type(value)(_mask(w) if is_secret(name, w) else w for w in _masked_words(value))
     if isinstance(value, str) and not _MASK.search(value):
-        return _IN_URL.sub(lambda found: found[1] + _mask(found[2]), value)
+        value = _IN_URL.sub(lambda found: found[1] + _mask(found[2]), value)
+        return _IN_QUERY.sub(_masked_parameter, value)
     return value
+
+
+def _masked_parameter(found: re.Match[str]) -> str:
+    name, value = found.groups()
+    return (
+        f"{name}={_mask(value)}" if is_secret(name, value) or _SIGNATURE.search(name) else found[0]
+    )
 
 
 def _masked_words(words: Sequence[Any]) -> list[Any]:

@@ -18,7 +18,7 @@ from cltoolkit.checkpointing.values import KEPT, Packed, Packer, Unpacker
 from cltoolkit.memory import Buffer
 from cltoolkit.models.network import FrozenModel
 from cltoolkit.parallel import sharded
-from cltoolkit.strategies.base import Callback
+from cltoolkit.strategies.base import Callback, members
 
 Attributes = dict[str, Packed]
 
@@ -48,12 +48,12 @@ def _attributes(owner: Callback) -> dict[str, Any]:
     return {name: value for name, value in vars(owner).items() if name not in _BOOKKEEPING}
 
 
-def _is_given_secret(owner: Callback, name: str, value: Any) -> bool:
-    """The constructor sets it again, so no checkpoint needs to hold it."""
-    if not isinstance(value, str):
-        return False
-    given = any(v is value and secrets.is_secret(k, v) for k, v in owner._arguments.items())
-    return given or secrets.is_secret(name, value)
+def _secrets_of(owner: Callback) -> dict[str, str]:
+    given = [value for name, value in owner._arguments.items() if secrets.is_secret(name, value)]
+    texts = {name: value for name, value in _attributes(owner).items() if isinstance(value, str)}
+    return {
+        name: text for name, text in texts.items() if text in given or secrets.is_secret(name, text)
+    }
 
 
 def _is_record(value: Any) -> bool:
@@ -96,9 +96,18 @@ class Owners:
     def __init__(self, owners: Sequence[Callback], surroundings: Surroundings) -> None:
         self._owners = owners
         self._around = surroundings
+        everyone = [member for owner in owners for member in (owner, *members(owner))]
+        self._secrets = {id(member): _secrets_of(member) for member in everyone}
         self._made_again = self._held()  # by the constructors, or by adapt_model
         self._before_adapting: list[tuple[int, list[dict[str, Packed | None]]]] = []
         self._numbers: list[Attributes] = [{} for _ in owners]  # as last noted there
+
+    def _to_save(self, owner: Callback) -> Iterator[tuple[str, Any]]:
+        """All attributes but the secrets that the constructor will set again."""
+        kept_out = self._secrets.get(id(owner), {})
+        for name, value in _attributes(owner).items():
+            if name not in kept_out or value is not kept_out[name]:
+                yield name, value
 
     def _held(self) -> dict[str, Any]:
         return {
@@ -119,9 +128,7 @@ class Owners:
         changes = []
         for number, owner in enumerate(self._owners):
             packer = Packer(lambda *_: KEPT)
-            own = [
-                item for item in _attributes(owner).items() if not _is_given_secret(owner, *item)
-            ]
+            own = self._to_save(owner)
             packed = {name: packer.pack(value, name) for name, value in own}
             now = {name: tree for name, tree in packed.items() if _is_numbers(tree)}
             before = self._numbers[number]
@@ -143,11 +150,7 @@ class Owners:
 
         def pack_owner(owner: Callback) -> Attributes:
             given.update(id(value) for value in owner._arguments.values())
-            named = [
-                (key, value)
-                for key, value in _attributes(owner).items()
-                if not _is_given_secret(owner, key, value)
-            ]
+            named = self._to_save(owner)
             return {key: packer.pack(v, f"{type(owner).__name__}.{key}") for key, v in named}
 
         def fallback(value: Any, name: str) -> Packed:

@@ -14,7 +14,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 from cltoolkit.base import heartbeat
-from cltoolkit.base.console import say_once
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
 from cltoolkit.data import leftovers
@@ -212,16 +211,14 @@ class DatasetSource(Source):
     def identity(self) -> int:
         """Its length and a few of its samples, read under a fixed seed."""
         probe = self.probe()
-        field = self._steady_field(probe)
-        if field in ("nested", "contents"):
+        if self._steady_field(probe) in ("nested", "contents"):
             return probe.contents
-        say_once(
+        raise InputError(
             f"{self.name} gives another sample each time that a row is read, so it has a "
-            "generator that cannot be seeded. Batches will differ with the number of workers or "
+            "generator that cannot be seeded. Batches would differ with the number of workers or "
             "ranks, and after a resume. Draw from the global generators of torch, numpy or "
             "random, or from one that the dataset keeps as an attribute."
         )
-        return key_of(getattr(probe, field))
 
     @cached_property
     def finer_fingerprint(self) -> int:  # type: ignore[override]

@@ -164,6 +164,8 @@ def _splits(config: Config) -> tuple[Any, Any]:
         return made[0], made[1]
     if name not in ("image-folder", "store"):
         _refuse_unused(config, ("test_fraction", "split_seed", "nested"), "a fixed split")
+    if name == "store":
+        _refuse_unused(config, ("nested",), "its classes already")
     if name != "file-list":
         _refuse_unused(config, ("train_list", "test_list"), "no lists")
     if name not in ("image-folder", "file-list", "tar", "parquet"):

@@ -12,6 +12,7 @@ from torch import nn
 
 from cltoolkit import models
 from cltoolkit.base.errors import InputError, suggestion
+from cltoolkit.base.releases import STORED_IN_ARGS
 from cltoolkit.benchmarks import Benchmark
 from cltoolkit.experiment import imports, named
 from cltoolkit.experiment.benchmark import examples_of
@@ -28,12 +29,17 @@ def build_model(config: Config, benchmark: Benchmark, objective: Objective) -> n
     make = _maker(section.name, is_for_text=isinstance(objective, LanguageModel))
     offered = _offered(benchmark, objective, make)
     is_own = is_import_path(section.name)
+    is_earlier = has_earlier_defaults(config)
+    if is_own and is_earlier:
+        args = dict(section.args)
+        ours = [key for key in STORED_IN_ARGS["model"] if key in args and not _takes(make, key)]
+        lifted = {key: args.pop(key) for key in ours}
+        section = section.model_copy(update=lifted | {"args": args})
     # A function of the user's that has one of these gets it, in place of our doing it.
     theirs = {key for key in ("freeze", "head", "lora") if is_own and _takes(make, key)}
     changes = section.model_copy(update=dict.fromkeys(theirs))
     keys = {"hidden", "dropout", "pretrained", *theirs}
     settings = section.model_dump(include=keys, exclude_none=True)
-    is_earlier = has_earlier_defaults(config)
     if section.name.startswith(named.MODEL_LIBRARIES):  # whose makers would pass anything on
         unused = sorted(settings.keys() - {"pretrained"})
         imports.refuse_unused(section.name, "model", unused, is_earlier)

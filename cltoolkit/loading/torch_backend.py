@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from cltoolkit.base.console import log, say_once
+from cltoolkit.base.console import log
 from cltoolkit.base.errors import STOP_SIGNALS, InputError
 from cltoolkit.data.adapters import pil_sources
 from cltoolkit.data.dataset_source import DatasetSource
@@ -136,8 +136,8 @@ class TorchBackend:
             log.info("Restarting the workers: a dataset or transform has been changed.")
             self.close()
         if work.pipelines not in self._tried:
+            self._refuse_unseeded(work, local)
             self._tried.add(work.pipelines)
-            self._warn_if_unseeded(work, local)
         if self.dataloader is None:
             # One sample is made here: that finds its size, and loads the kernels before the fork.
             example = self._example(work, local)
@@ -171,13 +171,13 @@ class TorchBackend:
                 stack.enter_context(source.borrowed())
             return _checked(self._worker[self._order(work, first, _ZERO, _ZERO, local)])
 
-    def _warn_if_unseeded(self, work: Pass, local: dict[Any, Parcel]) -> None:
+    def _refuse_unseeded(self, work: Pass, local: dict[Any, Parcel]) -> None:
         if has_own_code(work.pipelines.each[0].steps):
             results = {key_of_tensors(self._example(work, local).x) for _ in range(8)}
             if len(results) > 1:
-                say_once(
+                raise InputError(
                     "One sample comes out differently each time, so the transform or the dataset "
-                    "has a generator that cannot be seeded. Batches will differ with the number "
+                    "has a generator that cannot be seeded. Batches would differ with the number "
                     "of workers or ranks, and after a resume. Draw from the global generators of "
                     "torch, numpy or random, or from one that the transform keeps as an attribute."
                 )

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from cltoolkit.base import secrets
 from cltoolkit.base.options import Section, without_none
-from cltoolkit.base.releases import KEPT_IF_UNSET
+from cltoolkit.base.releases import KEPT_IF_UNSET, STORED_IN_ARGS
 
 # These change no batch, and the arithmetic no more than another number of ranks does.
 _FREE = (
@@ -58,8 +58,8 @@ class Settings:
 
     def differences(self, earlier: Mapping[str, Any]) -> list[str]:
         """Each setting that is not as `earlier` has it, in words."""
-        now = json.loads(json.dumps(self.decisive))
-        earlier = secrets.masked(earlier)
+        now = _out_of_args(json.loads(json.dumps(self.decisive)))
+        earlier = _out_of_args(secrets.masked(earlier))
         changed = {}
         for key in [*now, *(key for key in earlier if key not in now)]:
             # What objects tell on one side only comes from another release of some library.
@@ -82,6 +82,15 @@ class Settings:
     def _may_change(self, key: str) -> bool:
         is_head_size = key.startswith("built.detail.model") and key.endswith(".outputs")
         return _is_free(key) or (self.may_extend and (key in _OF_LENGTH or is_head_size))
+
+
+def _out_of_args(settings: dict[str, Any]) -> dict[str, Any]:
+    for table, keys in STORED_IN_ARGS.items():
+        args = settings.get(f"{table}.args")
+        for key in (key for key in keys if isinstance(args, dict) and key in args):
+            settings.pop(f"{table}.{key}", None)
+            settings |= flattened({key: settings[f"{table}.args"].pop(key)}, f"{table}.")
+    return settings
 
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -19,7 +19,7 @@ class Group(NamedTuple):
     global_batch_size: int | Fraction  # a fraction is met over time; the groups' sum must be whole
     joint: bool = True  # if not, its rows get a forward pass of their own; such groups come last
     views: int | Sequence[Transform | None] = 1  # augmentations of each sample, or their transforms
-    shrinks: bool = True  # with the first group, where all of that is less than one batch
+    shrinks: bool = True  # with a first group of less than one batch, if all groups allow it
 
 
 @dataclass(frozen=True, eq=False)

@@ -35,7 +35,7 @@ from cltoolkit.training.passes import Passes
 from cltoolkit.training.position import Position
 from cltoolkit.training.pretrained import cached_backbone
 from cltoolkit.training.setup import Setup
-from cltoolkit.training.targets import check_data, with_runs_labels
+from cltoolkit.training.targets import check_data, in_given_order, with_runs_labels
 from cltoolkit.training.updates import Updates
 
 
@@ -172,7 +172,12 @@ class TrainingContext:
                 images, lambda rows: scoring.checked_scores(predict(rows), rows, has_classes)
             )
         scoring.require_defined(int(scoring.undefined_rows(found)), len(found))
-        return found
+        given = self._benchmark.given_labels
+        if not has_classes or given is None:
+            return found
+        names = as_images(data).names
+        is_the_runs = names is not None and names == self.experience.train.names
+        return found if is_the_runs else in_given_order(found, given)
 
     def _check_tasks(self, images: Images) -> None:
         heads = [head.shape[0] for head in self._learner.heads if head.per_task]

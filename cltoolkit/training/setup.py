@@ -12,7 +12,6 @@ from cltoolkit.base.errors import InputError
 from cltoolkit.base.options import EvalOptions, LoaderOptions, TrainOptions
 from cltoolkit.objectives import Classification, LanguageModel, Metric, Objective
 from cltoolkit.strategies.base import Callback, Strategy, overrides
-from cltoolkit.strategies.hook_check import check_hooks
 from cltoolkit.training import optimizers, schedules, suitability
 
 
@@ -89,8 +88,6 @@ def _check_owners(strategy: Any, callbacks: Sequence[Any]) -> None:
                 f"callbacks has {callback!r}. Pass objects of a class that derives from "
                 "cltoolkit.strategies.Callback. A function of each logged row goes in loggers."
             )
-    for owner in strategy, *callbacks:
-        check_hooks(owner)
 
 
 def _check_model(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:

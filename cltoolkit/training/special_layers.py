@@ -28,6 +28,7 @@ class SpecialLayers:
         self._synced = [m for m in self._names if isinstance(m, kind) and distributed.has_peers()]
         self._local = [layer for layer in self._names if layer not in self._synced]
         self._recurrent = [layer for _, layer in named if isinstance(layer, nn.RNNBase)]
+        self._starved: list[_BatchNorm] = []  # get single rows of full batches
         self._is_adjusted = False
         self._order = CallOrder(
             "BatchNorm takes its statistics over all ranks, so all must call the same layers.",
@@ -40,19 +41,17 @@ class SpecialLayers:
     def has_batch_statistics(self) -> bool:
         return any(layer.training for layer in self._names)
 
-    def check_phase(self, rows: int, refuses_frozen: bool) -> None:
+    def check_phase(self, rows: int, is_strict: bool) -> None:
         """`rows` are those of a full batch's forward pass, over all ranks."""
+        self._starved = []
         for layer, name in self._names.items():
-            if not layer.training:
+            if not layer.training or not is_strict:
                 continue
             ranks = 1 if layer in self._synced else distributed.world_size()
             if isinstance(layer, nn.BatchNorm1d) and rows < 2 * ranks * self._options.accumulate:
-                raise InputError(
-                    f"The BatchNorm1d layer {name} would get single rows, which have no "
-                    "statistics. Raise batch_size, lower train.accumulate, or use LayerNorm."
-                )
+                self._starved.append(layer)
             is_frozen = layer.affine and not layer.weight.requires_grad
-            if refuses_frozen and is_frozen and layer.track_running_stats:
+            if is_frozen and layer.track_running_stats:
                 raise InputError(
                     f"The weights of the BatchNorm layer {name} are frozen, but its statistics "
                     "would go on learning. Call .eval() on the frozen part. If they are meant to "
@@ -72,7 +71,7 @@ class SpecialLayers:
     def adjusted(self, rows: int | None = None) -> AbstractContextManager[None]:
         """Around a step, or around a forward pass over so many of this rank's rows."""
         is_few = rows is not None and rows < 2 and bool(self._local)
-        is_needed = is_few or self._synced or self._recurrent
+        is_needed = is_few or self._synced or self._recurrent or self._starved
         return self._adjusted(rows) if is_needed else nullcontext()
 
     @contextmanager
@@ -89,7 +88,18 @@ class SpecialLayers:
                 stack.enter_context(wrapped_forwards(learning, _without_filler))
             if rows is not None and rows < 2:
                 stack.enter_context(wrapped_forwards(self._local, partial(_on_few_rows, rows)))
+            stack.enter_context(wrapped_forwards(self._starved, self._with_several_values))
             yield
+
+    def _with_several_values(
+        self, layer: Any, forward: Callable[..., Any], x: Any, /, *given: Any, **named: Any
+    ) -> Any:
+        if layer.training and x.numel() == x.shape[1]:
+            raise InputError(
+                f"The BatchNorm1d layer {self._names[layer]} would get single rows, which have no "
+                "statistics. Raise batch_size, lower train.accumulate, or use LayerNorm."
+            )
+        return forward(x, *given, **named)
 
     @torch.compiler.disable
     def _in_order(

@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from torch import nn
 
 from cltoolkit.base.errors import InputError
@@ -106,6 +107,15 @@ def _renumbered(images: Images, given_labels: Sequence[int]) -> Images:
             "the labels that the scenario was given: the run's own are looked up from those."
         )
     return images.relabel(np.array([new_label[label] for label in present.tolist()])[places])
+
+
+def in_given_order(scores: torch.Tensor, given_labels: Sequence[int]) -> torch.Tensor:
+    """With a column for each label that the scenario was given, from the lowest up."""
+    if list(given_labels) == sorted(given_labels):
+        return scores
+    lacking = max(len(given_labels) - scores.shape[1], 0)  # of a head that has not grown so far
+    padded = nn.functional.pad(scores, (0, lacking), value=-torch.inf)
+    return padded[:, np.argsort(given_labels).tolist()]
 
 
 def require_a_head_for_each_task(benchmark: Benchmark, setup: Setup) -> None:

@@ -35,6 +35,7 @@ from cltoolkit.recording.settings import Settings
 from cltoolkit.recording.wandb_logging import require_wandb
 from cltoolkit.strategies.base import Callback, Strategy, members, overrides
 from cltoolkit.strategies.baselines import Joint
+from cltoolkit.strategies.hook_check import check_hooks
 from cltoolkit.training import identity, resuming, saving
 from cltoolkit.training.explained import errors_explained
 from cltoolkit.training.learner import shard
@@ -118,6 +119,7 @@ class Trainer:
             loader=parse(LoaderOptions, loader, " in loader"),
             objective=objective,
         )
+        check_hooks([strategy, *self._setup.callbacks], loggers)
         self._output = None if output is None else files.expand(output)
         self._loggers = loggers
         self._checkpoint = parse(CheckpointOptions, checkpoint, " in checkpoint")

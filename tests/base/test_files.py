@@ -133,6 +133,22 @@ def test_another_nodes_lease_keeps_us_out_until_it_is_no_longer_renewed(tmp_path
         assert lease.read_text().startswith("another ")
 
 
+def test_a_holder_whose_lease_was_taken_ends_and_leaves_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(leases, "RENEWAL_SECONDS", 0.02)
+    lease = tmp_path / "lease"
+
+    def hold():
+        with leases.leased(lease, 0):
+            (tmp_path / "new").write_text("another 0")
+            (tmp_path / "new").replace(lease)
+            time.sleep(30)
+
+    holder = FORK.Process(target=hold)
+    holder.start()
+    holder.join()
+    assert holder.exitcode == -9 and lease.read_text() == "another 0"
+
+
 def test_another_nodes_partial_file_is_removed_only_once_it_is_abandoned(tmp_path, monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "first")
     with files.replacing(tmp_path / "segment") as live:

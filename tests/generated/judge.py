@@ -61,7 +61,7 @@ def on_its_ranks(work):
             with quietly_in_float64():
                 return {place: function() for place, function in own.items()}
 
-        start = on_gpus if work[0][0].device == "cuda" else partial(on_ranks, timeout=120)
+        start = on_gpus if work[0][0].device == "cuda" else on_ranks
         results |= run_all() if ranks == 1 else start(ranks, run_all)[-1]
     return [results[place] for place in range(len(work))]
 

@@ -7,7 +7,8 @@ import pytest
 
 from tests.generated import cases, judge
 
-TOGETHER = 20  # cases that share their ranks' processes
+TOGETHER = 40  # cases that share their ranks' processes, which are slow to start
+ON_A_GPU = 20
 ALWAYS = 160
 UNDER_STRESS = 2000
 
@@ -26,21 +27,21 @@ def check(seeds, device="cpu"):
         pytest.fail(f"{least}: {judge.complaint(least)}. All that failed: {failed}")
 
 
-def firsts(always, under_stress):
+def firsts(always, under_stress, together):
     marks = {False: pytest.mark.slow, True: pytest.mark.long}
-    starts = range(0, under_stress, TOGETHER)
+    starts = range(0, under_stress, together)
     return [pytest.param(first, marks=marks[first >= always]) for first in starts]
 
 
-@pytest.mark.parametrize("first", firsts(ALWAYS, UNDER_STRESS))
+@pytest.mark.parametrize("first", firsts(ALWAYS, UNDER_STRESS, TOGETHER))
 def test_a_generated_run_is_the_oracles_and_no_circumstance_changes_it(first):
     check(range(first, first + TOGETHER))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("first", firsts(TOGETHER, 10 * TOGETHER))
+@pytest.mark.parametrize("first", firsts(ON_A_GPU, 10 * ON_A_GPU, ON_A_GPU))
 def test_nor_does_a_gpu(first):
-    check(range(UNDER_STRESS + first, UNDER_STRESS + first + TOGETHER), "cuda")
+    check(range(UNDER_STRESS + first, UNDER_STRESS + first + ON_A_GPU), "cuda")
 
 
 def test_every_value_of_every_axis_is_drawn_in_each_run_of_the_tests():

@@ -191,17 +191,15 @@ def test_an_unwrapped_albumentations_transform_is_shown_its_wrapper():
 
 
 @pytest.mark.parametrize("where", ["dataset", "transform"])
-def test_a_generator_that_cannot_be_seeded_is_warned_of(where, caplog):
+def test_a_generator_that_cannot_be_seeded_is_refused(where):
     def shake(x):
         return x + np.random.default_rng().random()
 
-    if where == "dataset":
-        dataset = Made(4, lambda row: (shake(torch.ones(1)), row))
-        epoch(dataset, workers=0)
-        assert np.array_equal(as_images(dataset).ids, as_images(Made(4, dataset.make)).ids)
-    else:
-        epoch(TensorDataset(torch.ones(4, 1), torch.arange(4)), transform=shake, workers=0)
-    assert "generator that cannot be seeded" in warned(caplog)
+    with pytest.raises(cl.InputError, match="generator that cannot be seeded"):
+        if where == "dataset":
+            epoch(Made(4, lambda row: (shake(torch.ones(1)), row)), workers=0)
+        else:
+            epoch(TensorDataset(torch.ones(4, 1), torch.arange(4)), transform=shake, workers=0)
 
 
 def test_a_datasets_generator_is_seeded_for_each_sample_and_left_as_it_was(caplog):

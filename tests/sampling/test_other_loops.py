@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import cltoolkit as cl
 from cltoolkit.launchers.processes import on_ranks
+from tests.shares import are_shares_of_each
 from tests.test_docs import ROOT, blocks
 
 STEPS = 6  # in an epoch of the recipes
@@ -125,10 +125,12 @@ def ranks(tmp_path_factory):
         torch.set_num_threads(1)
         page, seen = recipes()
         whole = cl.DistributedGroupSampler(page["groups"], 16, [3, 1], num_replicas=1)
+        own = cl.DistributedGroupSampler(page["groups"], 16, [3, 1])
         labels = cl.data.concat(page["groups"]).targets
         batches = [labels[rows].tolist() for _ in range(3) for rows in whole]
         return {
-            "expected": [batch[dist.get_rank() :: 2] for batch in batches],
+            "whole": batches,
+            "expected": [labels[rows].tolist() for _ in range(3) for rows in own],
             "accelerate": in_accelerate(page, seen, Path("accelerate")),
             "lightning": in_lightning(page, seen, Path("lightning").absolute()),
         }
@@ -142,6 +144,7 @@ pytestmark = [pytest.mark.xdist_group("other loops"), pytest.mark.timeout(600)]
 def test_lightning_trains_on_the_samplers_batches_from_any_checkpoint(ranks):
     for rank in ranks:
         assert len(rank["expected"]) == 3 * STEPS
+        assert are_shares_of_each(rank["expected"], rank["whole"], 2)
         for name, batches in rank["lightning"][0].items():
             done = int("".join(filter(str.isdigit, name)) or 0)
             assert batches == rank["expected"][done:], name

@@ -50,6 +50,9 @@ def test_an_overridden_total_loss_is_the_one_that_trains(penalty):
     [
         (s.Strategy, "end_experiance", lambda self, context: None, "Did you mean end_experience"),
         (s.Strategy, "before_backward", lambda self, step: None, "not a hook, and nothing calls"),
+        (s.Strategy, "begin_epoch", lambda self, context: None, "not a hook, and nothing calls"),
+        (s.Strategy, "after_task", lambda self, context: None, "The hooks are .*end_experience"),
+        (s.Strategy, "compute_loss", lambda self, step: None, "not a hook, and nothing calls"),
         (s.Strategy, "adapt_model", lambda self, model, task: None, r"called with \(context\)"),
         (s.Strategy, "end_epoch", 3, "has the name of a hook"),
         (s.Callback, "extra_loss", lambda self, step: None, "not a hook"),
@@ -97,3 +100,34 @@ def test_evaluations_inside_evaluations_keep_their_hooks_in_pairs():
     assert isinstance(trainer.predict(toys.images()), torch.Tensor)
     pair = ["begin Method", "begin Swapper", "end Swapper", "end Method"]
     assert calls == [*pair, "watch", *pair, *pair]
+
+
+def test_a_method_that_is_a_logger_or_that_a_callback_calls_is_no_stray_hook():
+    calls = set()
+
+    class Mine(s.Strategy):
+        def on_drift(self):
+            calls.add("drift")
+
+    class Watcher(s.Callback):
+        def on_row(self, row):
+            calls.add("row")
+
+        def end_experience(self, context):
+            strategy.on_drift()
+
+    strategy, watcher = Mine(), Watcher()
+    toys.weights(toys.trainer(strategy, callbacks=[watcher], loggers=[watcher.on_row]))
+    assert calls == {"drift", "row"}
+
+
+def test_text_that_a_hook_sets_is_saved_whatever_its_name(tmp_path):
+    class Mine(s.Strategy):
+        token = ""
+
+        def end_experience(self, context):
+            self.token += "x"
+
+    toys.weights(toys.trainer(first := Mine(), output=tmp_path))
+    toys.weights(toys.trainer(loaded := Mine(), output=tmp_path))
+    assert loaded.token == first.token != ""
