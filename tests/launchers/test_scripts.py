@@ -57,7 +57,7 @@ def test_only_swept_keys_and_output_are_filled_in(project):
     assert arguments_of(*typed, "{output}/x", sweep={"lr": ["1e-2"]}) == [
         [*filled, f"{project}/run/lr=0.01/x"]
     ]
-    assert arguments_of("{k}", sweep={"k": ['"a,b"', "{k}"]}) == [["a,b"], ["{k}"]]
+    assert arguments_of("x/{k}", sweep={"k": ['"a,b"', "{k}"]}) == [["x/a,b"], ["x/{k}"]]
 
 
 @pytest.mark.parametrize(
