@@ -11,21 +11,27 @@ from cltoolkit.strategies.rows import Context
 
 def refuse_tasks(strategy: Strategy, context: Context) -> None:
     if context.experience.train.tasks.any():
-        raise InputError(
-            f"{type(strategy).__name__} tells classes apart by their labels, and tasks share "
-            "those. Use a scenario without task labels, such as class-incremental."
-        )
+        raise _for_tasks(strategy)
+
+
+def _for_tasks(strategy: Strategy) -> InputError:
+    return InputError(
+        f"{type(strategy).__name__} tells classes apart by their labels, and tasks share those. "
+        "Use one head, and a scenario without task labels, such as class-incremental."
+    )
 
 
 def classifier_of(strategy: Strategy, context: Context) -> Classifier:
     """The model, once it is sure to have a backbone and one `Head`."""
     refuse_tasks(strategy, context)
     model = context.model
-    if not isinstance(model, Classifier) or not isinstance(model.head, Head) or model.head.per_task:
+    if not isinstance(model, Classifier) or not isinstance(model.head, Head):
         raise InputError(
             f"{type(strategy).__name__} works on the backbone and the head apart. Make the model "
             "a cltoolkit.models.Classifier(backbone, cltoolkit.models.Head(features))."
         )
+    if model.head.per_task:
+        raise _for_tasks(strategy)
     return model
 
 

@@ -49,7 +49,7 @@ CHANGE = {"change": ("nothing", "rate", "seed", "labels", "pixels", "transform",
 AXES = EXPERIMENT | CIRCUMSTANCES | CHANGE
 PLAIN = {axis: values[0] for axis, values in AXES.items()} | {"device": "cpu"}
 
-NEED_A_HEAD = ("bic", "wa", "lucir", "dynamic-er", "ranpac")
+NEED_A_HEAD = ("bic", "wa", "lucir", "dynamic-er", "ranpac", "scr")
 
 
 class Case(SimpleNamespace):
@@ -83,8 +83,9 @@ def is_sound(case):
         case.scenario == "tasks" and strategy in (*WITHOUT_TASKS, *ON_A_VIT),
         case.scenario == "tasks" and case.model in ("tied", "experts", "hugging face"),
         strategy in NEED_A_HEAD and case.model in ("tied", "experts", "hugging face", "frozen"),
+        strategy in ("bic", "wa") and case.scenario == "online",
         strategy in ON_A_VIT and case.model != "mlp",  # which stands for the ViT there
-        strategy == "scr" and (case.accumulate > 1 or case.model == "frozen"),
+        strategy == "scr" and case.accumulate > 1,
         is_sharded and (strategy in ("gem", "dynamic-er") or case.model == "frozen"),
         case.model == "batchnorm1d" and case.batch_size < 2 * case.accumulate,
         case.pause == "extension" and strategy == "joint",

@@ -282,7 +282,8 @@ def to_the_end(case, folder, cache, with_notes=False):
     if case.scenario != "tasks":
         whole_set = trainer.evaluate(test)["accuracy"]
         again["evaluate, on the user's own test set"] = whole_set, results.final_sample_accuracy
-        is_right = trainer.predict(test).argmax(1).numpy() == cl.data.as_images(test).targets
+        _, labels = ingredients.samples("test", case.change)
+        is_right = trainer.predict(test).argmax(1).numpy() == labels
         again["predict, on the user's own test set"] = is_right.mean(), whole_set
     return SimpleNamespace(
         weights=trained,
