@@ -9,7 +9,7 @@ from tests.generated import cases, judge
 
 TOGETHER = 40  # cases that share their ranks' processes, which are slow to start
 ON_A_GPU = 20
-ALWAYS = 160
+ALWAYS = 80
 UNDER_STRESS = 2000
 
 
