@@ -12,7 +12,8 @@ FFCV_PACKAGES := g++ pkg-config libopencv-dev libturbojpeg0-dev libgl1
 run: .venv/installed  ## Train the default experiment.
 	$(BIN)/cltoolkit train
 
-test: lint docs  ## Lint, then run the tests. One that lacks a system package skips, and names it.
+test: tools  ## Lint, then run the tests. One that lacks a system package skips, and names it.
+	$(MAKE) --jobs=2 lint docs
 	$(PYTEST) -m 'not long and not gpu' --durations 40
 	@if [ -n "$$CI" ] || command -v g++ >/dev/null; then $(MAKE) standin; \
 	else echo "The GPU tests were not run. Their stand-in needs g++."; fi

@@ -21,7 +21,7 @@ def test_its_parts_have_every_file_of_gpu_tests():
     assert marked and {str(path.relative_to(ROOT)) for path in marked} <= named
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_parts_that_run_in_separate_jobs_make_one_report(tmp_path):
     parts.require(shutil.which("g++"), "apt-get install g++")
     command = sys.executable, SCRIPT, "--output", tmp_path

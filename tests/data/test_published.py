@@ -80,6 +80,7 @@ def test_the_sample_is_balanced_small_and_credited():
     assert "Zalando" in (SAMPLE / "LICENSE.txt").read_text()
 
 
+@pytest.mark.long
 def test_the_script_cuts_the_packaged_sample_from_the_real_data(tmp_path):
     parts.require(DEBIAN_FASHION_MNIST.is_dir(), "apt-get install dataset-fashion-mnist")
     subprocess.run(

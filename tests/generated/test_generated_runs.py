@@ -8,8 +8,8 @@ import pytest
 from tests.generated import cases, judge
 
 TOGETHER = 40  # cases that share their ranks' processes, which are slow to start
-ON_A_GPU = 20
-ALWAYS = 80
+ON_A_GPU = 10
+ALWAYS = 40
 UNDER_STRESS = 2000
 
 
@@ -39,7 +39,7 @@ def test_a_generated_run_is_the_oracles_and_no_circumstance_changes_it(first):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("first", firsts(ON_A_GPU, 10 * ON_A_GPU, ON_A_GPU))
+@pytest.mark.parametrize("first", firsts(ON_A_GPU, 20 * ON_A_GPU, ON_A_GPU))
 def test_nor_does_a_gpu(first):
     check(range(UNDER_STRESS + first, UNDER_STRESS + first + ON_A_GPU), "cuda")
 

@@ -179,9 +179,10 @@ def test_a_cancelled_job_saves_and_stays_cancelled_until_it_is_submitted_again(
     ("action", "words"),
     [
         ("crash", ["Rank 1 on", "ZeroDivisionError: the user's own mistake", "_1_log.out"]),
-        pytest.param("die", ["task 1: Killed"], marks=long),
+        ("die", ["task 1: Killed"]),
     ],
 )
+@long
 def test_a_crash_on_one_rank_ends_the_job_with_that_ranks_error(action, words, trouble):
     trouble((3, 1, action))
     [status] = cl.submit("config.toml", cluster=TWO_NODES).wait()

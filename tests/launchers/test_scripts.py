@@ -176,7 +176,7 @@ def slowed_example(pause):
 @pytest.mark.parametrize(
     ("pause", "minutes"),
     [
-        pytest.param(ONE_LONG_STEP, 30, id="the warning comes"),
+        pytest.param(ONE_LONG_STEP, 30, id="the warning comes", marks=long),
         pytest.param(ONE_LONG_STEP, 1, id="one step outlasts the limit", marks=long),
         pytest.param("time.sleep(0.7)", 1, id="all steps outlast the limit", marks=long),
     ],

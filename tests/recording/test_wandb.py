@@ -244,6 +244,7 @@ def test_a_server_that_cannot_be_used_costs_one_warning_and_no_row(
     assert steps(wandb_file.rows(folder)) == [1, 2]
 
 
+@pytest.mark.long
 def test_after_a_late_fall_to_offline_the_printed_command_repeats_no_row(folder, server, caplog):
     with relaying(folder):
         log(folder, [1, 2])

@@ -112,6 +112,7 @@ def test_a_class_incremental_method_refuses_task_labels(name):
         trainer_of(name, toys.mlp(2, tasks=1)).fit(tasks)
 
 
+@pytest.mark.long
 def test_every_strategy_runs_on_two_ranks_with_batchnorm_and_task_heads():
     """A-GEM and LwF make two forward passes before one backward pass."""
 
