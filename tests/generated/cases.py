@@ -83,7 +83,7 @@ def is_sound(case):
         case.scenario == "tasks" and strategy in (*WITHOUT_TASKS, *ON_A_VIT),
         case.scenario == "tasks" and case.model in ("tied", "experts", "hugging face"),
         strategy in NEED_A_HEAD and case.model in ("tied", "experts", "hugging face", "frozen"),
-        strategy in ("bic", "wa") and case.scenario == "online",
+        strategy in ("bic", "wa", "fecam") and case.scenario == "online",
         strategy in ON_A_VIT and case.model != "mlp",  # which stands for the ViT there
         strategy == "scr" and case.accumulate > 1,
         is_sharded and (strategy in ("gem", "dynamic-er") or case.model == "frozen"),
