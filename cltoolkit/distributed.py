@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 
 from cltoolkit.base import heartbeat, ranks
-from cltoolkit.base.console import log, say, say_once
+from cltoolkit.base.console import log, say, warn_once
 from cltoolkit.base.errors import InputError, Interrupted
 
 # Ranks may wait this long while one of them downloads or packs. The watchdog finds real hangs.
@@ -146,7 +146,7 @@ def _gpu_problem(device: torch.device) -> str | None:
         gpus = f"{granted} GPU{'s' * (granted > 1)}"
         return f"SLURM granted {gpus} on {host}, but torch finds none. {_gpu_remedy()}"
     if visible is not None and visible != "NoDevFiles":  # SLURM's word for none
-        say_once(
+        warn_once(
             f"CUDA_VISIBLE_DEVICES is {visible}, but torch finds no GPU, so this runs on the CPU. "
             f"{_gpu_remedy()}"
         )

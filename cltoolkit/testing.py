@@ -216,7 +216,7 @@ def _benchmark(shape: tuple[int, ...]) -> benchmarks.Benchmark:
     random = np.random.default_rng(0)
     patterns = random.integers(0, 160, (_CLASSES, height, width, channels))
 
-    def images(per_class: int) -> data.Images:
+    def images(per_class: int) -> data.Dataset:
         labels = np.arange(per_class * _CLASSES) % _CLASSES
         noise = random.integers(0, 96, (len(labels), height, width, channels))
         return data.from_arrays((patterns[labels] + noise).astype(np.uint8), labels)

@@ -12,10 +12,10 @@ import torch.distributed as dist
 
 import cltoolkit as cl
 from cltoolkit import distributed
+from cltoolkit.augment.kernels import geometry, render
 from cltoolkit.base import console, ranks
 from cltoolkit.launchers.processes import on_ranks
 from cltoolkit.launchers.torchrun import run_ranks
-from cltoolkit.loading.kernels import geometry, render
 from cltoolkit.memory import slots
 from tests import toys
 from tests.srun_variables import become, task

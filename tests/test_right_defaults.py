@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 
 import cltoolkit as cl
 from cltoolkit import strategies as s
-from cltoolkit.data.transforms import steps_of
+from cltoolkit.augment.transforms import steps_of
 from cltoolkit.experiment.benchmark import build_benchmark
 from cltoolkit.experiment.build import build
 from cltoolkit.experiment.config import load_config

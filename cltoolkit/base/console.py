@@ -42,7 +42,7 @@ def say(message: str, level: int = logging.INFO) -> None:
         log.log(level, message)
 
 
-def say_once(message: str) -> None:
+def warn_once(message: str) -> None:
     """Warn, unless this process has already."""
     if message not in _said:
         _said.add(message)

@@ -19,7 +19,7 @@ import xxhash
 from llvmlite import binding
 from numba.core import caching, codegen, config
 
-from cltoolkit.base.console import say_once
+from cltoolkit.base.console import warn_once
 
 _PACKAGE = Path(__file__).parents[1]
 _IMPORT = re.compile(rb"^from cltoolkit([\w.]*) import (\([^)]*|.*)", re.MULTILINE)
@@ -28,7 +28,7 @@ _IMPORT = re.compile(rb"^from cltoolkit([\w.]*) import (\([^)]*|.*)", re.MULTILI
 def cache_for(function: Callable[..., Any]) -> Any:
     """What numba loads `function`'s code from, and saves it to."""
     if _root() is None:
-        say_once(
+        warn_once(
             "Kernels are compiled on every start, because no cache folder can be written. "
             "Set NUMBA_CACHE_DIR to a writable folder."
         )
@@ -119,7 +119,7 @@ class _Cache(caching.FunctionCache):
         try:
             super().save_overload(signature, data)
         except OSError as error:  # such as a home folder that is over its quota
-            say_once(
+            warn_once(
                 f"Compiled kernels cannot be kept in {_root()} ({error.strerror}), so the next "
                 "start compiles them again. Set NUMBA_CACHE_DIR to another folder."
             )

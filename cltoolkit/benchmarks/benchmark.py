@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from cltoolkit.augment.transforms import Transform, Transforms, without_augmentation
 from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.base.keys import key_of
 from cltoolkit.base.options import LoaderOptions
 from cltoolkit.benchmarks.stream import Experience, Stream
-from cltoolkit.data.adapters import as_images
-from cltoolkit.data.ffcv_setup import NO_SETUP, FfcvSetup
-from cltoolkit.data.images import Images, grouped
-from cltoolkit.data.transforms import Transform, Transforms, without_augmentation
+from cltoolkit.data.convert import as_dataset
+from cltoolkit.data.dataset import Dataset, grouped
+from cltoolkit.loading.ffcv.setup import NO_SETUP, FfcvSetup
 from cltoolkit.sampling.permutation import shuffled
 
 
@@ -35,7 +35,7 @@ class Benchmark:
     stream: Stream
     transform: Transforms
     eval_transform: Transform | None
-    all_tests: Callable[[], list[Images]] | None = None  # where they are known in advance
+    all_tests: Callable[[], list[Dataset]] | None = None  # where they are known in advance
     classes: int | None = None
     tasks: int | None = None
     backend: str = "auto"
@@ -76,7 +76,7 @@ class Benchmark:
         def mapped(experience: Experience) -> Iterator[Experience]:
             result = function(experience)
             is_whole = isinstance(result, Experience)
-            yield result if is_whole else replace(experience, train=as_images(result))
+            yield result if is_whole else replace(experience, train=as_dataset(result))
 
         # The function may change the test sets.
         return replace(self._reshaped(mapped, self.stream.length), all_tests=None)
@@ -193,7 +193,7 @@ def permutation(size: int, *name: int | str) -> np.ndarray:
 
 
 def transforms_for(
-    transform: Transforms, eval_transform: Transform | None, examples: Images | None
+    transform: Transforms, eval_transform: Transform | None, examples: Dataset | None
 ) -> tuple[Transforms, Transform | None]:
     """The training transform, and the evaluation transform, derived if it was not given."""
     if eval_transform is None:

@@ -7,15 +7,15 @@ from typing import Any, Literal
 
 import numpy as np
 
+from cltoolkit.augment.transforms import Transform, Transforms
 from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.benchmarks.benchmark import Benchmark, permutation, transforms_for
 from cltoolkit.benchmarks.labels import ids_of, name_of_label, numbered_from_zero, places_of_ids
 from cltoolkit.benchmarks.stream import Experience, Stream
-from cltoolkit.data.adapters import as_images, match_classes
-from cltoolkit.data.images import Images, grouped
+from cltoolkit.data.convert import as_dataset, match_classes
+from cltoolkit.data.dataset import Dataset, grouped
 from cltoolkit.data.overlap import refuse_overlap
-from cltoolkit.data.transforms import Transform, Transforms
 
 ClassOrder = Literal["sorted", "random", "pycil"] | Sequence[int]
 _PYCIL_SEED = 1993
@@ -38,7 +38,7 @@ def class_incremental(
     """Each experience brings new classes, and one head must tell all classes apart.
 
     Args:
-        train: The training set: `Images`, or a map-style torch dataset.
+        train: The training set: `Dataset`, or a map-style torch dataset.
         test: The test set, with the same classes.
         experiences: How many there are, or a list of how many classes each has. Where the classes
             do not divide evenly, the first experiences get one more.
@@ -97,7 +97,7 @@ def shared_labels(
     This is the domain-incremental form of a dataset that is split by class.
 
     Args:
-        train: The training set: `Images`, or a map-style torch dataset.
+        train: The training set: `Dataset`, or a map-style torch dataset.
         test: The test set, with the same classes.
         experiences: How many there are, or a list of how many classes each has. Where the classes
             do not divide evenly, the first experiences get one more.
@@ -131,7 +131,7 @@ def task_incremental(
     Each sample has the number of its experience as a task label, which chooses the head.
 
     Args:
-        train: The training set: `Images`, or a map-style torch dataset.
+        train: The training set: `Dataset`, or a map-style torch dataset.
         test: The test set, with the same classes.
         experiences: How many there are, or a list of how many classes each has. Where the classes
             do not divide evenly, the first experiences get one more.
@@ -164,7 +164,7 @@ def returning_classes(
     All experiences share one test set.
 
     Args:
-        train: The training set: `Images`, or a map-style torch dataset.
+        train: The training set: `Dataset`, or a map-style torch dataset.
         test: The test set, with the same classes.
         experiences: How many there are.
         transform: For training. A list holds one for new samples and one for replayed samples.
@@ -203,11 +203,11 @@ def returning_classes(
     )
 
 
-def splits(train: Any, test: Any) -> tuple[Images, Images]:
-    """Both splits as `Images`, with classes matched by name where both name them."""
+def splits(train: Any, test: Any) -> tuple[Dataset, Dataset]:
+    """Both splits as `Dataset`, with classes matched by name where both name them."""
     is_one = train is test
-    train = as_images(train)
-    test = train if is_one else as_images(test)
+    train = as_dataset(train)
+    test = train if is_one else as_dataset(test)
     refuse_overlap(train, test)
     for name, split in (("training", train), ("test", test)):
         if not len(split):
@@ -217,13 +217,13 @@ def splits(train: Any, test: Any) -> tuple[Images, Images]:
     return numbered_from_zero(train, test)
 
 
-def head_width(images: Images) -> int:
+def head_width(images: Dataset) -> int:
     """The outputs that a head needs for the labels of `images`."""
     return int(images.targets.max()) + 1
 
 
 def _class_sets(
-    train: Images, experiences: int | Sequence[int], order: Any, first: int | None, seed: int
+    train: Dataset, experiences: int | Sequence[int], order: Any, first: int | None, seed: int
 ) -> list[np.ndarray]:
     if not isinstance(order, str):
         order = places_of_ids(order, train)
@@ -267,8 +267,8 @@ def _ordered(labels: np.ndarray, order: Any, seed: int) -> np.ndarray:
 
 
 def _in_order_of_coming(
-    train: Images, test: Images, sets: list[np.ndarray]
-) -> tuple[Images, Images, list[np.ndarray], list[int]]:
+    train: Dataset, test: Dataset, sets: list[np.ndarray]
+) -> tuple[Dataset, Dataset, list[np.ndarray], list[int]]:
     """Each class keeps its name, or gets its old label for one. Those left out come last."""
     coming = np.concatenate(sets)
     count = max(head_width(train), head_width(test), len(train.names or ()))
@@ -290,7 +290,7 @@ def _homes(targets: np.ndarray, sets: list[np.ndarray]) -> np.ndarray:
     return table[targets]
 
 
-def _tests(train: Images, test: Images, sets: list[np.ndarray]) -> list[Images]:
+def _tests(train: Dataset, test: Dataset, sets: list[np.ndarray]) -> list[Dataset]:
     untrained = ~np.isin(test.targets, train.targets)
     if untrained.any():
         labels = np.unique(test.targets[untrained]).tolist()
@@ -311,8 +311,8 @@ def _tests(train: Images, test: Images, sets: list[np.ndarray]) -> list[Images]:
 
 
 def _renumbered(
-    train: Images,
-    test: Images,
+    train: Dataset,
+    test: Dataset,
     sets: list[np.ndarray],
     transforms: tuple[Transforms, Transform | None],
     keep_past: bool,
@@ -322,7 +322,7 @@ def _renumbered(
     for labels in sets:
         local[labels] = np.arange(len(labels))
 
-    def renumber(images: Images, number: int) -> Images:
+    def renumber(images: Dataset, number: int) -> Dataset:
         return images.relabel(local[images.targets], task=number if with_tasks else 0)
 
     homes = _homes(train.targets, sets)

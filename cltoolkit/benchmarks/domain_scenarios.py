@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from cltoolkit.augment.transforms import Transform, Transforms
 from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.benchmarks.benchmark import Benchmark, permutation, transforms_for
 from cltoolkit.benchmarks.class_scenarios import head_width, splits
 from cltoolkit.benchmarks.stream import Experience, Stream
-from cltoolkit.data.images import Images
-from cltoolkit.data.sources import ArraySource
-from cltoolkit.data.transforms import Transform, Transforms
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.source import ImageArray
 
 _ROTATION_BLOCK = 4096
 
@@ -31,7 +31,7 @@ def new_instances(
     """Each experience has an equal, random share of every class. All share one test set.
 
     Args:
-        train: The training set: `Images`, or a map-style torch dataset.
+        train: The training set: `Dataset`, or a map-style torch dataset.
         test: The test set, with the same classes.
         experiences: How many there are.
         transform: For training. A list holds one for new samples and one for replayed samples.
@@ -128,8 +128,8 @@ def rotated(
     return _domains(train, test, len(angles), rotate, (transform, eval_transform), keep_past)
 
 
-def _is_one_array(images: Images) -> bool:
-    return len(images.sources) == 1 and type(images.sources[0]) is ArraySource
+def _is_one_array(images: Dataset) -> bool:
+    return len(images.sources) == 1 and type(images.sources[0]) is ImageArray
 
 
 def _domains(
@@ -147,9 +147,9 @@ def _domains(
             "cltoolkit.data.from_arrays, or use a dataset such as mnist or cifar10."
         )
 
-    def changed(images: Any, number: int) -> Images:
+    def changed(images: Any, number: int) -> Dataset:
         pixels = change(images.sources[0].pixels[images.rows], number)
-        return Images.of(ArraySource(pixels), images.targets, names=images.names)
+        return Dataset.of(ImageArray(pixels), images.targets, names=images.names)
 
     test_of = cache(lambda number: changed(test, number))
 

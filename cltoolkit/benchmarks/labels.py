@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from cltoolkit.base.console import say, say_once
+from cltoolkit.base.console import say, warn_once
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.images import Images
+from cltoolkit.data.dataset import Dataset
 
 # A head has an output for every number up to the largest label.
 _LEAST_ID = 1_000_000
@@ -26,13 +26,13 @@ def _is_sparse(labels: np.ndarray, least: int) -> bool:
 
 def _warn_if_sparse(labels: np.ndarray) -> None:
     if _is_sparse(labels, _LEAST_DOUBTFUL):
-        say_once(
+        warn_once(
             f"There are labels over {_LEAST_DOUBTFUL:,} but far fewer classes, and a head has an "
             "output for every number up to the largest. If they are ids, number them from 0."
         )
 
 
-def numbered_from_zero(train: Images, test: Images) -> tuple[Images, Images]:
+def numbered_from_zero(train: Dataset, test: Dataset) -> tuple[Dataset, Dataset]:
     """Where the labels are ids such as 15075141, they become the names of labels from 0."""
     if train.names is not None or not _is_sparse(train.targets, _LEAST_ID):
         _warn_if_sparse(train.targets)
@@ -47,12 +47,12 @@ def numbered_from_zero(train: Images, test: Images) -> tuple[Images, Images]:
     return train, test
 
 
-def ids_of(images: Images) -> list[int] | None:
+def ids_of(images: Dataset) -> list[int] | None:
     """The id behind each label, if `numbered_from_zero` has numbered them."""
     return list(map(int, images.names)) if isinstance(images.names, _Ids) else None
 
 
-def places_of_ids(labels: Iterable[int], images: Images) -> Iterable[int]:
+def places_of_ids(labels: Iterable[int], images: Dataset) -> Iterable[int]:
     """`labels` as the user knows them, in the numbers that `numbered_from_zero` gave `images`."""
     if not isinstance(images.names, _Ids):
         return labels
@@ -71,6 +71,6 @@ def refuse_ids(labels: np.ndarray) -> None:
     _warn_if_sparse(labels)
 
 
-def name_of_label(images: Images, label: int) -> str:
+def name_of_label(images: Dataset, label: int) -> str:
     names = images.names or ()
     return names[label] if label < len(names) else str(label)

@@ -7,7 +7,7 @@ from itertools import count, islice
 import numpy as np
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.images import Images
+from cltoolkit.data.dataset import Dataset
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,9 +22,9 @@ class Experience:
         index: Its place in the stream, from 0. The stream sets it.
     """
 
-    train: Images
-    test: Images | None = None
-    validation: Images | None = None
+    train: Dataset
+    test: Dataset | None = None
+    validation: Dataset | None = None
     evaluate: bool = True
     index: int = 0
 

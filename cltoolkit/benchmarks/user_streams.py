@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from cltoolkit.base.console import say_once
+from cltoolkit.augment.transforms import Transform, Transforms
+from cltoolkit.base.console import warn_once
 from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.benchmarks.benchmark import Benchmark, transforms_for
 from cltoolkit.benchmarks.labels import refuse_ids
 from cltoolkit.benchmarks.stream import Experience, Stream
-from cltoolkit.data.adapters import as_images, from_arrays, is_list_of_datasets
 from cltoolkit.data.class_names import ClassNames
-from cltoolkit.data.dataset_source import DatasetSource, Probe
-from cltoolkit.data.decoding import as_pixels
-from cltoolkit.data.images import Images
-from cltoolkit.data.items import as_item, whole
+from cltoolkit.data.convert import as_dataset, from_arrays, is_list_of_datasets
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.formats.torch_datasets import Probe, TorchDataset
+from cltoolkit.data.images.decoding import as_pixels
 from cltoolkit.data.overlap import refuse_overlap
-from cltoolkit.data.transforms import Transform, Transforms
+from cltoolkit.data.user_code.samples import as_sample, whole
 
 
 def from_stream(
@@ -46,10 +46,10 @@ def from_stream(
         classes: The number of classes, where it is known.
     """
     listed = is_list_of_datasets(test)
-    tests = [] if test is None else [as_images(part) for part in (test if listed else [test])]
+    tests = [] if test is None else [as_dataset(part) for part in (test if listed else [test])]
     if not all(map(len, tests)):
         raise InputError("A test set is empty. Give it at least one sample.")
-    if isinstance(experiences, Images) or not (
+    if isinstance(experiences, Dataset) or not (
         callable(experiences) or isinstance(experiences, Iterable)
     ):
         raise InputError("from_stream takes a list or generator of datasets, not one dataset.")
@@ -63,19 +63,19 @@ def from_stream(
     tests = [names.match(part, "the test data") for part in tests]
     started = False
     last_given_test: Any = None  # one that comes again is evaluated once
-    last_test: Images | None = None
+    last_test: Dataset | None = None
 
     def as_experience(number: int, given: Any) -> Experience:
         nonlocal last_given_test, last_test
         is_pair = test is None and _is_pair(given)
-        train = names.match(as_images(given[0] if is_pair else given), f"experience {number}")
+        train = names.match(as_dataset(given[0] if is_pair else given), f"experience {number}")
         if classes is None:
             refuse_ids(train.known_targets)
         if is_pair:
             _, given_test = given
             if given_test is not last_given_test:
                 where = f"the test set of experience {number}"
-                last_test = names.match(as_images(given_test), where)
+                last_test = names.match(as_dataset(given_test), where)
                 last_given_test = given_test
             return Experience(train, last_test)
         if listed and number >= len(tests):
@@ -103,10 +103,10 @@ def from_stream(
     )
 
 
-def _first_test(experiences: Any) -> Images | None:
+def _first_test(experiences: Any) -> Dataset | None:
     """Where the pairs are listed. A lazy stream is not built before it is needed."""
     first: Any = experiences[0] if isinstance(experiences, list | tuple) and experiences else None
-    return as_images(first[1]) if _is_pair(first) and len(first[1]) else None
+    return as_dataset(first[1]) if _is_pair(first) and len(first[1]) else None
 
 
 def _refuse_empty_tests(experiences: Iterable[Any]) -> None:
@@ -127,8 +127,8 @@ class _Experiences(Iterator[Experience]):
         self._make = make
         self._number = 0
         # Held weakly, so that an experience can be freed before the next is built.
-        self._trains: weakref.WeakSet[DatasetSource] = weakref.WeakSet()
-        self._tests: weakref.WeakSet[DatasetSource] = weakref.WeakSet()
+        self._trains: weakref.WeakSet[TorchDataset] = weakref.WeakSet()
+        self._tests: weakref.WeakSet[TorchDataset] = weakref.WeakSet()
         self._last: Callable[[], Any] = lambda: None
 
     def __next__(self) -> Experience:
@@ -144,7 +144,7 @@ class _Experiences(Iterator[Experience]):
         trains = _users_sources(experience.train)
         train = given[0] if _is_pair(given) else given
         if trains and train is self._last() and trains == self._trains:
-            say_once(
+            warn_once(
                 f"Experiences in a row are one {type(train).__name__} object, and its samples "
                 "seem the same. If it is meant to differ, make a new object for each experience."
             )
@@ -154,7 +154,7 @@ class _Experiences(Iterator[Experience]):
         self._number += 1
         return experience
 
-    def _note_changes(self, probes: Mapping[DatasetSource, Probe]) -> None:
+    def _note_changes(self, probes: Mapping[TorchDataset, Probe]) -> None:
         for source, probe in probes.items():
             source.is_outdated = source.is_outdated or source.has_changed(probe)
             if source.is_outdated and source in self._tests:
@@ -165,12 +165,12 @@ class _Experiences(Iterator[Experience]):
                 )
 
 
-def _users_sources(images: Images | None) -> weakref.WeakSet[DatasetSource]:
+def _users_sources(images: Dataset | None) -> weakref.WeakSet[TorchDataset]:
     sources = () if images is None else images.sources
-    return weakref.WeakSet(source for source in sources if isinstance(source, DatasetSource))
+    return weakref.WeakSet(source for source in sources if isinstance(source, TorchDataset))
 
 
-def cut(samples: Iterable[Any], size: int) -> Callable[[], Iterator[Images]]:
+def cut(samples: Iterable[Any], size: int) -> Callable[[], Iterator[Dataset]]:
     """Cut a run of samples into experiences, each of which is held in memory.
 
     Args:
@@ -184,7 +184,7 @@ def cut(samples: Iterable[Any], size: int) -> Callable[[], Iterator[Images]]:
     runs_once = isinstance(samples, Iterator) and not isinstance(samples, IterableDataset)
     started = False
 
-    def experiences() -> Iterator[Images]:
+    def experiences() -> Iterator[Dataset]:
         nonlocal started
         if started and runs_once:
             raise InputError(
@@ -199,13 +199,13 @@ def cut(samples: Iterable[Any], size: int) -> Callable[[], Iterator[Images]]:
     return experiences
 
 
-def _in_memory(chunk: list[Any]) -> Images:
+def _in_memory(chunk: list[Any]) -> Dataset:
     """uint8 images of one size become an array, which the fast backends can read."""
-    items = [as_item(sample) for sample in chunk]
+    items = [as_sample(sample) for sample in chunk]
     pixels: list[Any] = [as_pixels(item.x) for item in items]
     if any(image is None or image.shape != pixels[0].shape for image in pixels):
-        return as_images(chunk)
+        return as_dataset(chunk)
     if not all(isinstance(item.y, str) or whole(item.y) is not None for item in items):
-        return as_images(chunk)  # an array's labels are whole numbers, and these are other targets
+        return as_dataset(chunk)  # an array's labels are whole numbers, and these are other targets
     images = from_arrays(np.stack(pixels), [int(item.y) for item in items])
     return images.relabel(task=[int(item.task or 0) for item in items])

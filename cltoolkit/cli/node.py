@@ -54,7 +54,7 @@ def _tokenise(words: list[str], tokenizer: str | None, output: Path | None, fiel
     output = files.expand(output or paths[0].with_suffix(".npy"))
     if output.suffix.lower() != ".npy":
         raise InputError(f"--output is {output}. Give a name that ends in .npy.")
-    from cltoolkit.data import tokenising
+    from cltoolkit.data.formats import tokenising
 
     count = tokenising.write_tokens(paths, tokenising.load_tokenizer(tokenizer), field, output)
     print(f"{count:,} tokens in {output}")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from cltoolkit.base.console import say
-from cltoolkit.data.images import Images
+from cltoolkit.data.dataset import Dataset
 
 
 class ClassNames:
@@ -20,7 +20,7 @@ class ClassNames:
         self._by_task = by_task
         self._names: dict[int, tuple[str, ...]] = {}
 
-    def match(self, images: Images, where: str) -> Images:
+    def match(self, images: Dataset, where: str) -> Dataset:
         if images.names is None or not len(images):
             return images
         is_one_task = self._by_task and np.ptp(images.known_tasks) == 0
@@ -41,7 +41,7 @@ class ClassNames:
         return replace(images, known_targets=labels[images.targets], names=known)
 
 
-def matched(parts: Sequence[Images]) -> list[Images]:
+def matched(parts: Sequence[Dataset]) -> list[Dataset]:
     """Datasets that are to be joined. Tasks have a head each, so their labels stay apart."""
     if not any(part.names for part in parts):
         return list(parts)

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.file_source import FileSource
-from cltoolkit.data.images import Images, grouped
-from cltoolkit.data.records import ADDRESS
-from cltoolkit.data.sources import Source
-from cltoolkit.data.store import SEGMENT
+from cltoolkit.data.dataset import Dataset, grouped
+from cltoolkit.data.formats.image_files import ImageFiles
+from cltoolkit.data.images.records import ADDRESS
+from cltoolkit.data.source import Source
+from cltoolkit.data.store.reader import SEGMENT
 
 
-def refuse_overlap(train: Images, test: Images) -> None:
+def refuse_overlap(train: Dataset, test: Dataset) -> None:
     """One object given as both is the user's plain choice, to score the training data."""
     if train is test or not any(source.lies_in_files for source in test.sources):
         return
@@ -28,7 +28,7 @@ def refuse_overlap(train: Images, test: Images) -> None:
 
 
 def _shared(first: Source, second: Source, rows: np.ndarray, others: np.ndarray) -> Iterator[str]:
-    if isinstance(first, FileSource) and isinstance(second, FileSource):
+    if isinstance(first, ImageFiles) and isinstance(second, ImageFiles):
         yield from _shared_files(first, second, rows, others)
     elif first.lies_in_files and second.lies_in_files and first.store and second.store:
         in_first = _places(first, rows)
@@ -38,7 +38,7 @@ def _shared(first: Source, second: Source, rows: np.ndarray, others: np.ndarray)
 
 
 def _shared_files(
-    first: FileSource, second: FileSource, rows: np.ndarray, others: np.ndarray
+    first: ImageFiles, second: ImageFiles, rows: np.ndarray, others: np.ndarray
 ) -> Iterator[str]:
     if first is second:
         yield from (str(first.path(row)) for row in others[np.isin(others, rows)])

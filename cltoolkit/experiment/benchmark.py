@@ -7,7 +7,8 @@ from cltoolkit import benchmarks
 from cltoolkit.base.errors import InputError
 from cltoolkit.benchmarks import Benchmark
 from cltoolkit.benchmarks.benchmark import transforms_for
-from cltoolkit.data import Images, catalog, published
+from cltoolkit.data import Dataset, published
+from cltoolkit.data.published import registry
 from cltoolkit.experiment import imports, named
 from cltoolkit.experiment.corpora import build_corpora
 from cltoolkit.experiment.preprocessing import has_earlier_defaults
@@ -67,7 +68,7 @@ def _refuse_unused(config: Config, keys: tuple[str, ...], has: str) -> None:
     imports.refuse_unused(owner, "benchmark", unused, has_earlier_defaults(config))
 
 
-def examples_of(benchmark: Benchmark) -> Images:
+def examples_of(benchmark: Benchmark) -> Dataset:
     try:
         return benchmark.stream[0].train
     except IndexError:
@@ -171,12 +172,12 @@ def _splits(config: Config) -> tuple[Any, Any]:
     if name not in ("image-folder", "file-list", "tar", "parquet"):
         _refuse_unused(config, ("grey",), "its own channels")
     args = section.args
-    if name in catalog.ARGUMENTS:
-        catalog.check_arguments(name, args)
+    if name in registry.ARGUMENTS:
+        registry.check_arguments(name, args)
     else:
         _refuse_unused(config, ("args",), "no arguments")
         args = {}
-    return catalog.load(
+    return registry.load(
         name,
         section.root,
         **section.model_dump(include=set(_DATASET_KEYS)),

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from cltoolkit import distributed
+from cltoolkit.augment.pipelines import Pipelines
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.options import LoaderOptions
 from cltoolkit.experiment.build import build
 from cltoolkit.experiment.schema import Config
 from cltoolkit.loading.batch import Batch, sampled_pass
 from cltoolkit.loading.engine import Engine
-from cltoolkit.loading.pipelines import Pipelines
 from cltoolkit.recording.journal import Journal
 from cltoolkit.sampling import DistributedGroupSampler
 from cltoolkit.strategies.base import Strategy

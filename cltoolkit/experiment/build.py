@@ -8,7 +8,7 @@ from cltoolkit import distributed, objectives, strategies
 from cltoolkit.base import files, run_files
 from cltoolkit.base.errors import InputError
 from cltoolkit.benchmarks import Benchmark
-from cltoolkit.data.seeding import seed_generators
+from cltoolkit.data.user_code.seeding import seed_generators
 from cltoolkit.experiment import imports, named
 from cltoolkit.experiment.benchmark import build_benchmark
 from cltoolkit.experiment.corpora import save_tokenizer

@@ -7,8 +7,9 @@ from cltoolkit import benchmarks
 from cltoolkit.base import files
 from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError
-from cltoolkit.data import Images, from_tokens, tokenising
-from cltoolkit.data.images import join
+from cltoolkit.data import Dataset, from_tokens
+from cltoolkit.data.dataset import join
+from cltoolkit.data.formats import tokenising
 from cltoolkit.experiment.schema import Config
 
 TEST_TOKENS = 2**20  # the most that is held out of a corpus, by default
@@ -25,7 +26,7 @@ def build_corpora(config: Config) -> benchmarks.Benchmark:
     return benchmarks.from_stream(trains, tests, keep_past=section.keep_past)
 
 
-def _windows(config: Config, key: str) -> list[Images]:
+def _windows(config: Config, key: str) -> list[Dataset]:
     length = config.benchmark.length
     assert length is not None
     return [
@@ -33,7 +34,7 @@ def _windows(config: Config, key: str) -> list[Images]:
     ]
 
 
-def _split(corpus: Images, number: int, config: Config) -> tuple[Images, Images]:
+def _split(corpus: Dataset, number: int, config: Config) -> tuple[Dataset, Dataset]:
     """Its end is held out, so no test window lies beside a training one but the first."""
     section = config.benchmark
     assert section.length is not None and section.corpora is not None

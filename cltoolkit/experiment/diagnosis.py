@@ -9,19 +9,19 @@ from itertools import islice
 import torch
 
 from cltoolkit import distributed
+from cltoolkit.augment.kernels import jpeg
+from cltoolkit.augment.pipelines import Pipelines
 from cltoolkit.base import files
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.version import VERSION
 from cltoolkit.benchmarks import Benchmark
-from cltoolkit.data.beton_format import load_ffcv
-from cltoolkit.data.images import join
+from cltoolkit.data.dataset import join
+from cltoolkit.data.formats.beton_format import load_ffcv
 from cltoolkit.experiment.benchmark import build_benchmark, examples_of
 from cltoolkit.experiment.schema import Config
 from cltoolkit.loading import node
 from cltoolkit.loading.engine import Engine
-from cltoolkit.loading.ffcv import without_loader
-from cltoolkit.loading.kernels import jpeg
-from cltoolkit.loading.pipelines import Pipelines
+from cltoolkit.loading.ffcv.backend import without_loader
 from cltoolkit.loading.tuning import tune
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from cltoolkit import distributed
 from cltoolkit.base import files, run_files
 from cltoolkit.base.errors import InputError
-from cltoolkit.data import Images, file_list, image_folder
+from cltoolkit.data import Dataset, file_list, image_folder
 from cltoolkit.experiment.build import build
 from cltoolkit.experiment.config import load_config, read_toml
 from cltoolkit.experiment.schema import Config
@@ -72,7 +72,7 @@ def evaluate(
     return [Scored(name, len(each), trainer.evaluate(each)) for name, each in datasets.items()]
 
 
-def _read(path: Path, config: Config, like: Images) -> Images:
+def _read(path: Path, config: Config, like: Dataset) -> Dataset:
     read = image_folder if files.expand(path).is_dir() else file_list
     images = read(path, grey=like[0][0].shape[0] == 1, skip_bad=config.benchmark.skip_bad)
     if images.names is None:

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 import torch
 
+from cltoolkit.augment.pipelines import Pipelines
 from cltoolkit.base.errors import InputError
 from cltoolkit.benchmarks import Benchmark
-from cltoolkit.data.images import Images
-from cltoolkit.data.packing import check
-from cltoolkit.data.store import Store
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.store.packing import check
+from cltoolkit.data.store.reader import Store
 from cltoolkit.experiment.benchmark import build_benchmark
 from cltoolkit.experiment.schema import Config
 from cltoolkit.loading.engine import Engine
-from cltoolkit.loading.pipelines import Pipelines
 
 
 def needs_packing(config: Config) -> bool:
@@ -48,7 +48,7 @@ def checked(config: Config) -> list[Store]:
     return pack(config) if damaged else stores
 
 
-def _datasets(benchmark: Benchmark) -> Iterator[tuple[Images, Pipelines, bool]]:
+def _datasets(benchmark: Benchmark) -> Iterator[tuple[Dataset, Pipelines, bool]]:
     """All that can be packed in advance, and whether each is for evaluation.
 
     A run packs for itself what it makes as it goes.

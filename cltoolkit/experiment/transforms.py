@@ -6,15 +6,17 @@ from typing import Any
 import torch
 from torchvision.transforms import v2
 
+from cltoolkit.augment.transforms import CENTER_CROP_SHARE, Transform, run_on_first, steps_of
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.images import Images
-from cltoolkit.data.transforms import CENTER_CROP_SHARE, Transform, run_on_first, steps_of
+from cltoolkit.data.dataset import Dataset
 from cltoolkit.experiment import imports, named
 from cltoolkit.experiment.preprocessing import has_earlier_defaults, models_preprocessing
 from cltoolkit.experiment.schema import Config
 
 
-def build_transforms(config: Config, examples: Images) -> tuple[Transform | None, Transform | None]:
+def build_transforms(
+    config: Config, examples: Dataset
+) -> tuple[Transform | None, Transform | None]:
     """For training, and for evaluation. The second is None where it is to be derived."""
     section = config.benchmark
     for_evaluation = _imported(section.eval_transform, "benchmark.eval_transform")
@@ -78,7 +80,7 @@ def build_transforms(config: Config, examples: Images) -> tuple[Transform | None
     return v2.Compose(training), for_evaluation or v2.Compose([*plain, *end] or [v2.Identity()])
 
 
-def shape_after(transform: Transform | None, examples: Images) -> tuple[int, ...]:
+def shape_after(transform: Transform | None, examples: Dataset) -> tuple[int, ...]:
     """The shape of one sample as the model gets it."""
     return tuple(getattr(run_on_first(steps_of(transform), examples), "shape", ()))
 

@@ -11,11 +11,11 @@ with heavy_imports():
     import torchvision.transforms.v2  # noqa: F401
 
     import cltoolkit.training  # noqa: F401
+    from cltoolkit.augment import planning
+    from cltoolkit.augment.pipelines import Pipelines
+    from cltoolkit.augment.rendering import render_table
     from cltoolkit.base.options import Section
-    from cltoolkit.data.records import Sample
-    from cltoolkit.loading import planning
-    from cltoolkit.loading.pipelines import Pipelines
-    from cltoolkit.loading.rendering import render_table
+    from cltoolkit.data.images.records import ImageRecord
     from cltoolkit.memory.slots import Slots
     from cltoolkit.sampling import DistributedGroupSampler
     from cltoolkit.sampling.permutation import shuffled
@@ -27,7 +27,7 @@ def _load_usual_kernels() -> None:
     shuffled(1, 0, 1)
     DistributedGroupSampler([1], 1, num_replicas=1, rank=0).plan(0).draw(0, 1, 0, 1)
     Slots.empty(1, balanced=True).offer(0, positions=zero, labels=zero)
-    records = np.array([Sample.raw(np.zeros((1, 1, 1), np.uint8)).record()])
+    records = np.array([ImageRecord.raw(np.zeros((1, 1, 1), np.uint8)).record()])
     table = planning.plan(records, keys=zero, groups=zero, pipelines=Pipelines(None)).table
     render_table(table[:0])  # with no row, it needs no batch to write to
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cltoolkit.base import files, run_files
-from cltoolkit.base.console import log, say_once
+from cltoolkit.base.console import log, warn_once
 from cltoolkit.base.errors import InputError
 from cltoolkit.launchers import slurm, sweeps
 from cltoolkit.launchers.records import PACKED, RECORD, RETURNED, Ending, Job, Record, jobs_of
@@ -147,7 +147,7 @@ def cancel_jobs(runs: Sequence[Path]) -> list[str]:
             if record := Record.read(run):
                 records[run] = record
         except InputError as error:
-            say_once(f"{error} If it has a job, cancel that with scancel.")
+            warn_once(f"{error} If it has a job, cancel that with scancel.")
     jobs = _active_jobs(records)
     began = time.monotonic()
     for job in jobs:
@@ -214,7 +214,7 @@ def _latest_figures(run: Path) -> dict[str, Any]:
         for row in run_files.read_metrics(run):
             latest |= {key: n for key, n in row.items() if isinstance(n, int | float)}
     except OSError as error:
-        say_once(f"{run / run_files.METRICS} cannot be read: {error.strerror}.")
+        warn_once(f"{run / run_files.METRICS} cannot be read: {error.strerror}.")
     return latest
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 
 from cltoolkit.base import files, run_files, secrets
-from cltoolkit.base.console import log, say_once
+from cltoolkit.base.console import log, warn_once
 from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.experiment.schema import Config
 from cltoolkit.launchers import local, records, runs, scripts, slurm, status, sweeps
@@ -201,7 +201,7 @@ def _check_command(run: Run, record: Record | None, found: status.Fate) -> None:
         raise InputError(
             f"{run.folder} is {found.state} with {was}, and now it is {now}. Choose another output."
         )
-    say_once(f"{run.folder} was last submitted with {was}. What that wrote is still there.")
+    warn_once(f"{run.folder} was last submitted with {was}. What that wrote is still there.")
 
 
 def _listing(run: Run) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from cltoolkit.base import files, run_files
-from cltoolkit.base.console import say_once
+from cltoolkit.base.console import warn_once
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.run_files import SWEEP
 from cltoolkit.experiment.config import parse_value
@@ -123,7 +123,7 @@ def _listed(folder: Path) -> dict[str, Any]:
             return {run["folder"]: run for run in sweep["runs"]}
     except DamagedError:
         pass
-    say_once(f"{folder / SWEEP} is damaged, so the runs are those that its folder holds.")
+    warn_once(f"{folder / SWEEP} is damaged, so the runs are those that its folder holds.")
     marks = [*folder.glob(f"*/{RECORD}"), *folder.glob(f"*/{run_files.RUN}")]
     names = sorted({mark.parent.name for mark in marks})
     return {name: {"folder": name, "overrides": []} for name in names}

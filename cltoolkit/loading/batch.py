@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from cltoolkit.data.images import Images
-from cltoolkit.loading.pipelines import Pipelines
+from cltoolkit.augment.pipelines import Pipelines
+from cltoolkit.data.dataset import Dataset
 from cltoolkit.sampling.epoch import Draw
 from cltoolkit.sampling.sampler import DistributedGroupSampler, spans
 
@@ -65,7 +65,7 @@ class Job(NamedTuple):
 class Pass:
     """A run of steps over fixed data."""
 
-    data: Images
+    data: Dataset
     pipelines: Pipelines
     job: Callable[[int, int], Job]  # for the steps from start up to stop; called in order
     start: int
@@ -85,7 +85,7 @@ class Pass:
 
 
 def sampled_pass(
-    data: Images,
+    data: Dataset,
     pipelines: Pipelines,
     sampler: DistributedGroupSampler,
     epoch: int,
@@ -116,7 +116,7 @@ def sampled_pass(
     )
 
 
-def labels_of(job: Job, rows: Images) -> np.ndarray:
+def labels_of(job: Job, rows: Dataset) -> np.ndarray:
     """y, task, id, group and index of a job's `rows`, as one array [5, rows]."""
     return np.array(
         (rows.known_targets, rows.known_tasks, rows.ids, job.draw.group, job.draw.index)

@@ -7,33 +7,34 @@ from typing import Any
 import torch
 
 from cltoolkit import distributed
+from cltoolkit.augment.pipelines import Pipelines
 from cltoolkit.base.console import log, say
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.options import LoaderOptions
-from cltoolkit.data.beton_format import load_ffcv
-from cltoolkit.data.ffcv_setup import NO_SETUP, FfcvSetup
-from cltoolkit.data.images import Images, lacks_labels
-from cltoolkit.data.sources import Source
-from cltoolkit.data.store import Store
-from cltoolkit.data.table_source import are_features, is_table
-from cltoolkit.loading import node, parcels, tables
+from cltoolkit.data.dataset import Dataset, lacks_labels
+from cltoolkit.data.formats.beton_format import load_ffcv
+from cltoolkit.data.formats.features import are_features, is_table
+from cltoolkit.data.source import Source
+from cltoolkit.data.store.reader import Store
+from cltoolkit.loading import gather, node
 from cltoolkit.loading.batch import Batch, Pass, sampled_pass
-from cltoolkit.loading.beton_files import BetonFiles
-from cltoolkit.loading.device import DeviceFeed
-from cltoolkit.loading.ffcv import FfcvBackend, Way, way_of
+from cltoolkit.loading.ffcv.backend import FfcvBackend, Way, way_of
+from cltoolkit.loading.ffcv.files import BetonFiles
+from cltoolkit.loading.ffcv.setup import NO_SETUP, FfcvSetup
 from cltoolkit.loading.packed import PackedBackend, Threads
-from cltoolkit.loading.pipelines import Pipelines
+from cltoolkit.loading.prefetcher import DeviceFeed
 from cltoolkit.loading.readers import Readers
 from cltoolkit.loading.resident import ResidentBackend
-from cltoolkit.loading.torch_backend import TorchBackend
 from cltoolkit.loading.tuning import tune
+from cltoolkit.loading.workers import transfer
+from cltoolkit.loading.workers.backend import TorchBackend
 from cltoolkit.sampling.sampler import DistributedGroupSampler
 
 _NOT_FFCV = "not FFCV, since "
 _OWN_TARGETS = "the samples have targets of their own"
 
 
-def choose(asked: str, data: Images, pipelines: Pipelines, has_collate: bool) -> tuple[str, str]:
+def choose(asked: str, data: Dataset, pipelines: Pipelines, has_collate: bool) -> tuple[str, str]:
     """The backend that serves `data`, and why."""
     if is_table(data) and not has_collate:
         if data.has_own_targets and any(pipeline.steps for pipeline in pipelines.each):
@@ -99,7 +100,7 @@ class Engine:
         if distributed.local_rank() == 0 and not quiet:
             log.info(f"Node {self.tuning.describe()}")
 
-    def choice(self, data: Images, pipelines: Pipelines, evaluation: bool) -> tuple[str, str]:
+    def choice(self, data: Dataset, pipelines: Pipelines, evaluation: bool) -> tuple[str, str]:
         """The backend that serves `data`, and why. This builds no store."""
         asked = self.options.backend
         has_collate = self._collate_fn is not None
@@ -121,7 +122,7 @@ class Engine:
             )
         return name, why
 
-    def ffcv_obstacle(self, data: Images) -> str | None:
+    def ffcv_obstacle(self, data: Dataset) -> str | None:
         """Why no `ffcv.Loader` can read `data`, if none can."""
         return self._betons.obstacle(data)
 
@@ -136,13 +137,13 @@ class Engine:
             self._announced.add(topic)
             say(f"Loader backend: {text}")
 
-    def expect(self, data: Images) -> None:
+    def expect(self, data: Dataset) -> None:
         """Let workers that start later inherit these datasets, so that they are never copied."""
         for source in data.sources:
             if source.is_users_code:
-                parcels.register(source)
+                transfer.register(source)
 
-    def prepare(self, data: Images, pipelines: Pipelines, evaluation: bool = False) -> str:
+    def prepare(self, data: Dataset, pipelines: Pipelines, evaluation: bool = False) -> str:
         """Build the stores that a pass over `data` will read, and return its backend."""
         name, why = self.choice(data, pipelines, evaluation)
         if name != "ffcv":  # which way it takes depends on the pass
@@ -166,7 +167,7 @@ class Engine:
         else:
             name = self.prepare(work.data, work.pipelines, work.evaluation)
         if name == "gather":
-            self._running = tables.batches(work, self._feed)
+            self._running = gather.batches(work, self._feed)
             return self._running
         backend = self.backend(name)
         if name != "torch":
@@ -194,7 +195,7 @@ class Engine:
         threads = Threads(self.tuning.workers, self._busy)
         return PackedBackend(threads, self.readers.records, self._feed, self.tuning)
 
-    def warm_up(self, data: Images, pipelines: Pipelines) -> str:
+    def warm_up(self, data: Dataset, pipelines: Pipelines) -> str:
         """Pack `data` and load its kernels ahead of training. Returns the backend."""
         name = self.prepare(data, pipelines)
         if name != "torch":  # its workers must start with the real batch size

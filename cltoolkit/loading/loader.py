@@ -6,16 +6,16 @@ from typing import Any, Literal, Self
 
 import torch
 
+from cltoolkit.augment.pipelines import Pipelines
+from cltoolkit.augment.transforms import Transforms
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.options import LoaderOptions, parse
-from cltoolkit.data.adapters import as_images, is_list_of_datasets
 from cltoolkit.data.class_names import matched
-from cltoolkit.data.ffcv_setup import FfcvSetup
-from cltoolkit.data.images import Images, join
-from cltoolkit.data.transforms import Transforms
+from cltoolkit.data.convert import as_dataset, is_list_of_datasets
+from cltoolkit.data.dataset import Dataset, join
 from cltoolkit.loading.batch import Batch, sampled_pass
 from cltoolkit.loading.engine import Engine
-from cltoolkit.loading.pipelines import Pipelines
+from cltoolkit.loading.ffcv.setup import FfcvSetup
 from cltoolkit.sampling.sampler import DistributedGroupSampler
 
 _waited = 0.0
@@ -38,7 +38,7 @@ class Loader:
     """
 
     def __init__(
-        self, data: Images, transform: Transforms, sampler: DistributedGroupSampler, engine: Engine
+        self, data: Dataset, transform: Transforms, sampler: DistributedGroupSampler, engine: Engine
     ) -> None:
         self._data = data
         self._sampler = sampler
@@ -125,7 +125,7 @@ def make_loader(
     The global batches and their augmentation are the same on any number of ranks and workers.
 
     Args:
-        groups: A list of datasets, or one dataset. Each is `Images` or a map-style torch dataset.
+        groups: A list of datasets, or one dataset. Each is `Dataset` or a map-style torch dataset.
         batch_size: The global batch, summed over ranks and groups.
         ratios: One weight per group; equal by default. Weights that sum to `batch_size` are the
             groups' fixed sizes.
@@ -152,7 +152,7 @@ def make_loader(
         backend = "ffcv"
     options = parse(LoaderOptions, {"backend": backend, **settings})
     setup = _ffcv_setup(ffcv, transform)
-    parts = matched(list(map(as_images, groups if is_list_of_datasets(groups) else [groups])))
+    parts = matched(list(map(as_dataset, groups if is_list_of_datasets(groups) else [groups])))
     if isinstance(transform, list | tuple) and len(transform) != len(parts):
         raise InputError(
             f"There are {len(transform)} transforms for {len(parts)} groups. Give one for each, "

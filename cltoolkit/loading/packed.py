@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from cltoolkit.data.images import Images
-from cltoolkit.loading import planning, rendering
+from cltoolkit.augment import planning, rendering
+from cltoolkit.data.dataset import Dataset
 from cltoolkit.loading.batch import Batch, Job, Pass, labels_of, split
-from cltoolkit.loading.device import DeviceFeed
+from cltoolkit.loading.prefetcher import DeviceFeed
 from cltoolkit.loading.tuning import Tuning
 
 # Small batches are made several steps at a time, so that Python's share of each is small.
@@ -97,7 +97,7 @@ class PackedBackend:
     def __init__(
         self,
         renderer: Threads,
-        records_of: Callable[[Images], np.ndarray],
+        records_of: Callable[[Dataset], np.ndarray],
         feed: DeviceFeed,
         tuning: Tuning,
     ) -> None:
@@ -169,7 +169,9 @@ class PackedBackend:
                 pin_memory=self._feed.pin_memory,
             )
             address = pixels.data_ptr()
-        planning.aim(table, address, sample_bytes, work.pipelines.tones if as_float else None)
+        planning.set_output(
+            table, address, sample_bytes, work.pipelines.normalisation if as_float else None
+        )
         futures = self._renderer.submit(plan, len(rows) * sample_bytes) if len(rows) else []
         return Pending(job, labels_of(job, rows), table, pixels, futures)
 

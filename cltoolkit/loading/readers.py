@@ -11,24 +11,24 @@ from typing import Any
 import numpy as np
 
 from cltoolkit.base import files
-from cltoolkit.base.console import say_once
+from cltoolkit.base.console import warn_once
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.options import LoaderOptions
-from cltoolkit.data.dataset_source import DatasetSource
-from cltoolkit.data.decoding import Encoding
-from cltoolkit.data.images import Images
-from cltoolkit.data.packing import Packer
-from cltoolkit.data.records import COLUMNS, Reader, Sample
-from cltoolkit.data.sealed import Damaged
-from cltoolkit.data.segments import PACK, Container
-from cltoolkit.data.sources import ArraySource, CopySource, Item, Source, serials
-from cltoolkit.data.staging import staged
-from cltoolkit.data.store import Store
-from cltoolkit.data.table_source import is_table
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.formats.features import is_table
+from cltoolkit.data.formats.torch_datasets import TorchDataset
+from cltoolkit.data.images.decoding import Encoding
+from cltoolkit.data.images.records import COLUMNS, ImageRecord, Reader
+from cltoolkit.data.source import CopySource, ImageArray, Sample, Source, serials
+from cltoolkit.data.store.checksummed import DamagedFileError
+from cltoolkit.data.store.packing import Packer
+from cltoolkit.data.store.reader import Store
+from cltoolkit.data.store.segments import PACK, Container
+from cltoolkit.data.store.staging import staged
 from cltoolkit.loading import node
 
 
-def gathered_records(rows: Images, reader_of: Callable[[Source], Reader]) -> np.ndarray:
+def gathered_records(rows: Dataset, reader_of: Callable[[Source], Reader]) -> np.ndarray:
     """The record of each of `rows`, from the reader of its source: [rows, COLUMNS]."""
     table = np.empty((len(rows), COLUMNS), np.int64)
     for source, where in rows.by_source():
@@ -54,7 +54,7 @@ class Readers:
 
     def of(self, source: Source, container: Container = PACK) -> Reader:
         """The reader of `source`. If it has to be packed, its segments are of `container`."""
-        is_wanted_in_files = container is not PACK and isinstance(source, ArraySource)
+        is_wanted_in_files = container is not PACK and isinstance(source, ImageArray)
         is_in_place = source.is_read_in_place(self.encoding)
         if is_in_place and source.store is None and not is_wanted_in_files:
             self._say_if_not_staged(source)
@@ -84,7 +84,7 @@ class Readers:
         if self._transient is None or not self.is_transient(source):
             return packer.open(source)
         if self._stage_dir is not None:
-            say_once(
+            warn_once(
                 "loader.stage_dir cannot stage the stores of a stream that keeps no past, since "
                 "each is deleted after its experience. Point loader.cache_dir at that disk."
             )
@@ -99,19 +99,19 @@ class Readers:
             return store
         try:
             return staged(store, self._stage_dir / "files")
-        except Damaged as damage:
+        except DamagedFileError as damage:
             is_ours = damage.path.is_relative_to(self._cache / "indexes")
             remedy = "Delete it, and it is made again" if is_ours else "Restore it from a copy"
             raise InputError(f"{damage}. {remedy}.") from None
 
     def _say_if_not_staged(self, source: Source) -> None:
         if self._stage_dir is not None and source.hidden_files is not None:
-            say_once(
+            warn_once(
                 f"loader.stage_dir cannot stage {source.hidden_files}, so it is read where it "
                 f"lies. To read it from {self._stage_dir}, copy its files there and open the copy."
             )
 
-    def records(self, rows: Images) -> np.ndarray:
+    def records(self, rows: Dataset) -> np.ndarray:
         if len(rows.sources) == 1:
             return self.of(rows.sources[0]).records(rows.rows)
         return gathered_records(rows, self.of)
@@ -127,7 +127,7 @@ class Readers:
             self._say_if_not_staged(source)
         return store
 
-    def copy(self, images: Images) -> Images:
+    def copy(self, images: Dataset) -> Dataset:
         """The same samples, with the same ids, in memory of their own."""
         if images.has_own_targets and is_table(images):  # mapped files take no memory
             return images
@@ -136,17 +136,17 @@ class Readers:
         for source, where in images.by_source():
             places = np.arange(len(images))[where].tolist()
             for place, row in zip(places, images.rows[where].tolist(), strict=True):
-                if images.has_own_targets and isinstance(source, DatasetSource):
+                if images.has_own_targets and isinstance(source, TorchDataset):
                     samples[place] = source.copy_of_item(row)
                 else:
                     samples[place] = self._copy_of(source, row)
-                if isinstance(samples[place], Sample):
+                if isinstance(samples[place], ImageRecord):
                     table[place] = samples[place].record()
         source = CopySource(samples, images.ids, table)
-        copied = Images.of(source, images.known_targets, images.known_tasks, images.names)
+        copied = Dataset.of(source, images.known_targets, images.known_tasks, images.names)
         return replace(copied, has_own_targets=images.has_own_targets)
 
-    def _copy_of(self, source: Source, row: int) -> Sample | Item:
+    def _copy_of(self, source: Source, row: int) -> ImageRecord | Sample:
         store = self.store_of(source)
         if store is None:
             return source.copy_of(row, self.encoding)

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from cltoolkit.data.images import Images
-from cltoolkit.data.sources import ArraySource, Source
-from cltoolkit.loading import device, planning
+from cltoolkit.augment import planning
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.source import ImageArray, Source
+from cltoolkit.loading import prefetcher
 from cltoolkit.loading.batch import Batch, Job, Pass, labels_of, split
-from cltoolkit.loading.device import DeviceFeed
 from cltoolkit.loading.packed import GPU_JOB_BYTES, steps_that_fill
+from cltoolkit.loading.prefetcher import DeviceFeed
 from cltoolkit.loading.readers import Readers
 
 MAX_SOURCES = 8  # each costs a round of kernel launches per job
@@ -34,7 +35,7 @@ class ResidentBackend:
         needs_kernels = pipelines.resamples or pipelines.stages > 1 or pipelines.has_noise
         if needs_kernels or len(sources) > MAX_SOURCES:
             return False
-        if not all(isinstance(source, ArraySource) for source in sources):
+        if not all(isinstance(source, ImageArray) for source in sources):
             return False
         held: Any = {*sources, *self._uploaded}
         return sum(source.pixels.nbytes for source in held) <= self._limit
@@ -55,7 +56,7 @@ class ResidentBackend:
         zero = np.zeros(1, np.int64)
         return [self._pixels(work, work.data.take(zero), zero, zero)[:0], labels]
 
-    def _pixels(self, work: Pass, rows: Images, keys: np.ndarray, groups: np.ndarray) -> Any:
+    def _pixels(self, work: Pass, rows: Dataset, keys: np.ndarray, groups: np.ndarray) -> Any:
         feed = self._feed
         plan = planning.plan(self._readers.records(rows), keys, groups, work.pipelines)
         channels, height, width = planning.shape_of(plan.table, work.pipelines)
@@ -66,7 +67,7 @@ class ResidentBackend:
         for source, where in rows.by_source():
             places = where if isinstance(where, slice) else feed.send(where)
             own_rows = feed.send(rows.rows[where])
-            pixels[places] = device.window(
+            pixels[places] = prefetcher.window(
                 self._upload(source), own_rows, table[places], (height, width)
             )
         return feed.finish(pixels, table, work.pipelines)

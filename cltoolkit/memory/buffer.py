@@ -10,8 +10,8 @@ import torch
 from cltoolkit import distributed
 from cltoolkit.base.errors import InputError, suggestion, whole_number
 from cltoolkit.benchmarks.stream import Experience
-from cltoolkit.data import trees
-from cltoolkit.data.images import Images, join, no_images
+from cltoolkit.data import fields
+from cltoolkit.data.dataset import Dataset, empty_dataset, join
 from cltoolkit.memory.slots import EXPERIENCE, POSITION, Slots
 
 POLICIES = ("class-balanced", "reservoir")
@@ -49,10 +49,10 @@ class Buffer:
             raise InputError(f"buffer_size is {size}, and the limit is {MAX_SIZE:,}. Lower it.")
         self.slots = Slots.empty(self.size, balanced=policy == "class-balanced")
         self.stored: dict[str, torch.Tensor] = {}  # each [size, ...]; NaN until first stored
-        self._earlier = no_images()  # by slot, as they were when this experience began
+        self._earlier = empty_dataset()  # by slot, as they were when this experience began
         self._experience: Experience | None = None
-        self._copy: Callable[[Images], Images] | None = None
-        self._recovered: list[tuple[np.ndarray, Images]] = []
+        self._copy: Callable[[Dataset], Dataset] | None = None
+        self._recovered: list[tuple[np.ndarray, Dataset]] = []
         self._taken = np.empty(0, np.int64)  # by the rows of the last step's global batch
         self.first_row = 0  # this rank has the rows `[first_row::world]` of that batch
 
@@ -60,7 +60,7 @@ class Buffer:
         return len(self.slots)
 
     @property
-    def images(self) -> Images:
+    def images(self) -> Dataset:
         """The samples held now, in slot order."""
         if self._experience is None:
             return self._earlier
@@ -111,7 +111,7 @@ class Buffer:
             values: [len(slots), ...], the same on all ranks.
         """
         table = self._table(name, values)
-        table[trees.uploaded(slots, table.device)] = values.detach().float()
+        table[fields.uploaded(slots, table.device)] = values.detach().float()
 
     def store_admitted(self, name: str, values: torch.Tensor) -> None:
         """Keep values beside the samples that this step has admitted. All ranks must call it.
@@ -124,7 +124,7 @@ class Buffer:
         world = distributed.world_size()
         if len(rows):
             own = np.flatnonzero(rows % world == self.first_row)
-            places = trees.uploaded(np.stack([own, rows[own] // world]), values.device)
+            places = fields.uploaded(np.stack([own, rows[own] // world]), values.device)
             gathered = values.new_zeros(len(rows), *values.shape[1:])
             gathered[places[0]] = values.detach()[places[1]]
             self.store(name, self._taken[rows], distributed.total(gathered))
@@ -140,7 +140,7 @@ class Buffer:
     # The trainer calls the rest.
 
     @property
-    def pool(self) -> Images:
+    def pool(self) -> Dataset:
         """All that the buffer can hold during this experience. See `Slots.places`."""
         return join([self._earlier, self._current.train])
 
@@ -150,7 +150,7 @@ class Buffer:
             raise InputError("A buffer takes samples only while the trainer is in an experience.")
         return self._experience
 
-    def attach(self, key: int, copy: Callable[[Images], Images] | None) -> None:
+    def attach(self, key: int, copy: Callable[[Dataset], Dataset] | None) -> None:
         """`copy` takes samples out of their sources, for streams that drop past experiences."""
         self.slots.key = key
         self._copy = copy
@@ -213,6 +213,6 @@ class Buffer:
         self.stored = {}
         for name, values in state["stored"].items():
             self._table(name, values)[: len(values)] = values
-        self._earlier = no_images()
+        self._earlier = empty_dataset()
         self._experience = None
         self._recovered = []

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data import trees
+from cltoolkit.data import fields
 from cltoolkit.models.heads import Classifier, Head
 
 DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -32,13 +32,13 @@ class Network:
 
     def run(self, forward: Callable[[Any], Any], inputs: Any) -> Any:
         """`forward(inputs)`, in this precision and on any number of rows. `inputs[0]` is x."""
-        rows = trees.row_count(inputs[0])
+        rows = fields.row_count(inputs[0])
         dtype = DTYPES[self._precision]
         if rows == 0:  # a row of weight zero keeps this rank in step with the others
-            inputs = trees.one_row_of_zeros(inputs)
+            inputs = fields.one_row_of_zeros(inputs)
         with torch.autocast(self._device.type, dtype) if dtype else nullcontext():
             output = forward(inputs)
-        return output if rows else trees.take(output, slice(0))
+        return output if rows else fields.take(output, slice(0))
 
     def _call(self, function: Callable[..., Any], x: Any, task: torch.Tensor | None) -> Any:
         named = {"task": task} if "task" in self._arguments else {}

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data import trees
+from cltoolkit.data import fields
 from cltoolkit.models.network import Network
 from cltoolkit.objectives.metrics import Tensors
 
@@ -92,7 +92,7 @@ def row_losses(
 
 
 def _by_row(values: Any, method: str, objective: Objective, rows: Any) -> torch.Tensor:
-    count = trees.row_count(rows.task)
+    count = fields.row_count(rows.task)
     if not isinstance(values, torch.Tensor) or values.shape[:1] != (count,):
         found = tuple(values.shape) if isinstance(values, torch.Tensor) else type(values).__name__
         raise InputError(

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.trees import IGNORED, MASK
+from cltoolkit.data.fields import IGNORED, MASK
 from cltoolkit.objectives.base import MeanLoss, Objective
 from cltoolkit.objectives.metrics import Tensors
 

@@ -18,7 +18,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from cltoolkit import distributed
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
-from cltoolkit.data import trees
+from cltoolkit.data import fields
 from cltoolkit.parallel import batchnorm, keyed
 
 _TRANSFORMER_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
@@ -134,7 +134,7 @@ class Invariant(overrides.TorchFunctionMode):
     @contextmanager
     def forward(self, x: Any) -> Iterator[None]:
         _, keys = self._keys.get(id(x), (None, None))
-        self._pass = _Pass(trees.row_count(x), keys)
+        self._pass = _Pass(fields.row_count(x), keys)
         try:
             with nullcontext() if self._is_in_step else self:
                 yield

@@ -24,7 +24,7 @@ from cltoolkit import distributed
 from cltoolkit.base import files, ranks, run_files
 from cltoolkit.base.errors import InputError, Interrupted, whole_number
 from cltoolkit.base.options import WandbOptions, parse
-from cltoolkit.data import trees
+from cltoolkit.data import fields
 from cltoolkit.loading import loader
 from cltoolkit.loading.batch import Batch
 from cltoolkit.recording import preemption
@@ -218,7 +218,7 @@ def _rows_in(batch: Any) -> int:
     if isinstance(batch, Batch):
         return len(batch)
     values = list(batch.values()) if isinstance(batch, Mapping) else batch
-    if (tensor := trees.first_tensor(values)) is None or tensor.ndim == 0:
+    if (tensor := fields.first_tensor(values)) is None or tensor.ndim == 0:
         raise InputError(
             f"The rows of this {type(batch).__name__} cannot be counted. Pass the batch's tensors, "
             "or the number of this rank's rows."

@@ -149,7 +149,7 @@ def throughput(groups: list[Group]) -> Figure:
 
 
 def _unit(groups: Sequence[Group]) -> str:
-    return "Tokens" if any(group.values("tokens_per_second") for group in groups) else "Images"
+    return "Tokens" if any(group.values("tokens_per_second") for group in groups) else "Dataset"
 
 
 def _binned(group: Group, column: int, scale: float, over_share: bool) -> list[Points]:
@@ -255,7 +255,7 @@ def draw(groups: Sequence[Group], x_axis: str = "experiences") -> list[Plot]:
             if make is not throughput and any(group.is_validation for group in drawn):
                 caption += " Where it says validation, validation splits replace the test sets."
             figure = accuracy(drawn, x_axis) if make is accuracy else make(drawn)
-            caption = score.worded(caption).replace("Images", _unit(drawn))
+            caption = score.worded(caption).replace("Dataset", _unit(drawn))
             plots.append(_saved(figure, name, score.worded(title), caption))
     return plots
 

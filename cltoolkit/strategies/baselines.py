@@ -1,7 +1,7 @@
 """The lower bound and the two upper bounds."""
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.images import join
+from cltoolkit.data.dataset import join
 from cltoolkit.strategies.base import Strategy
 from cltoolkit.strategies.phase import Group
 from cltoolkit.strategies.rows import Context

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from cltoolkit.base.errors import InputError, number_within, whole_number
-from cltoolkit.data.images import Images, grouped, join
+from cltoolkit.data.dataset import Dataset, grouped, join
 from cltoolkit.strategies.distilling import checked_temperature, weighed_by_classes
 from cltoolkit.strategies.exemplars import BUFFER_SIZE, ExemplarReplay
 from cltoolkit.strategies.phase import Group, Phase
@@ -74,7 +74,7 @@ class BiC(ExemplarReplay):
             return Phase([group], self.correction_epochs, "correction", trains=[self.correction])
         return None
 
-    def _split(self, context: Context) -> tuple[Images, Images]:
+    def _split(self, context: Context) -> tuple[Dataset, Dataset]:
         everything = join([context.experience.train, self.buffer.images])
         each = max(1, round(self.held_out * self.quota(len(context.old_classes))))
         random = np.random.default_rng(context.experience.index)  # the same in both phases

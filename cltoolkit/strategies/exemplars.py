@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from cltoolkit.base.errors import InputError, whole_number
-from cltoolkit.data.images import grouped, join
+from cltoolkit.data.dataset import grouped, join
 from cltoolkit.memory import Buffer
 from cltoolkit.strategies.base import Strategy
 from cltoolkit.strategies.needs import refuse_tasks

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from cltoolkit.base.errors import InputError, number_within
-from cltoolkit.data import trees
-from cltoolkit.data.images import grouped
+from cltoolkit.data import fields
+from cltoolkit.data.dataset import grouped
 from cltoolkit.memory import Buffer
 from cltoolkit.strategies.base import Strategy
 from cltoolkit.strategies.phase import Group
@@ -70,7 +70,7 @@ class GEM(Strategy):
         on_host = torch.cat([overlaps.double()[None], precise @ precise.T]).cpu().numpy()
         if (on_host[0] < 0).any() and np.isfinite(on_host).all():  # fp16 overflows now and then
             multipliers = _multipliers(on_host[1:], on_host[0], self.margin)
-            turn = trees.uploaded(multipliers, context.device).to(references) @ references
+            turn = fields.uploaded(multipliers, context.device).to(references) @ references
             parts = turn.split([gradient.numel() for gradient in gradients])
             for gradient, part in zip(gradients, parts, strict=True):
                 gradient += part.view(gradient.shape)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from cltoolkit.data.images import Images, join
+from cltoolkit.data.dataset import Dataset, join
 from cltoolkit.strategies.exemplars import BUFFER_SIZE, ExemplarReplay, unit_features
 from cltoolkit.strategies.ncm import class_totals, nearness
 from cltoolkit.strategies.rows import Context, Rows, Tensors
@@ -63,7 +63,7 @@ class ICaRL(ExemplarReplay):
         return nearest_unit_mean(rows, self.totals) if self.totals else super().predict(rows)
 
 
-def unit_totals(context: Context, images: Images) -> Tensors:
+def unit_totals(context: Context, images: Dataset) -> Tensors:
     return context.sum(images, lambda rows: class_totals(rows, unit_features(rows)))
 
 

@@ -3,7 +3,7 @@
 from fractions import Fraction
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.images import join
+from cltoolkit.data.dataset import join
 from cltoolkit.strategies.base import Strategy
 from cltoolkit.strategies.baselines import require_past
 from cltoolkit.strategies.phase import Group

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from cltoolkit.data.images import Images
-from cltoolkit.data.transforms import Transform
+from cltoolkit.augment.transforms import Transform
+from cltoolkit.data.dataset import Dataset
 from cltoolkit.memory import Buffer
 
 
 class Group(NamedTuple):
     """Data that every batch draws from. One pass over the first group is an epoch."""
 
-    data: Images | Buffer
+    data: Dataset | Buffer
     global_batch_size: int | Fraction  # a fraction is met over time; the groups' sum must be whole
     joint: bool = True  # if not, its rows get a forward pass of their own; such groups come last
     views: int | Sequence[Transform | None] = 1  # augmentations of each sample, or their transforms

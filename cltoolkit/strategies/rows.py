@@ -12,8 +12,8 @@ from torch.nn import functional
 from cltoolkit import distributed
 from cltoolkit.base.errors import InputError
 from cltoolkit.benchmarks.stream import Experience, Stream
-from cltoolkit.data import trees
-from cltoolkit.data.images import Images
+from cltoolkit.data import fields
+from cltoolkit.data.dataset import Dataset
 from cltoolkit.objectives.base import Objective, row_losses, row_weights
 from cltoolkit.objectives.classification import Classification, is_cross_entropy
 from cltoolkit.parallel import global_batch
@@ -79,16 +79,16 @@ class Context(Protocol):
     def trial(self) -> AbstractContextManager[None]:
         """A block whose updates are undone: weights, BatchNorm's statistics and the optimizer."""
 
-    def gather(self, images: Images, function: Callable[["Rows"], torch.Tensor]) -> torch.Tensor:
+    def gather(self, images: Dataset, function: Callable[["Rows"], torch.Tensor]) -> torch.Tensor:
         """`function`'s rows for all `images`, in order: no augmentation, evaluation mode."""
 
-    def sum(self, images: Images, function: Callable[["Rows"], Tensors]) -> Tensors:
+    def sum(self, images: Dataset, function: Callable[["Rows"], Tensors]) -> Tensors:
         """As `gather`, but `function` gives sums over its rows, and these are added up."""
 
     def evaluate(self, data: Any) -> dict[str, float]:
         """Each of the run's metrics on `data`. The first is its score, such as the accuracy."""
 
-    def cached(self, data: Any, frozen_module: nn.Module) -> Images:
+    def cached(self, data: Any, frozen_module: nn.Module) -> Dataset:
         """`data` with the module's outputs in place of its images. They are kept on disk."""
 
     def log(self, name: str, value: Any) -> None:
@@ -126,7 +126,7 @@ class Backstage(Context, Protocol):
 
     def sum_over_gradients(
         self,
-        images: Images,
+        images: Dataset,
         loss: Callable[["Rows"], torch.Tensor],
         add: Callable[[torch.Tensor, torch.Tensor], Any],
     ) -> Tensors:
@@ -141,7 +141,7 @@ class Columns(NamedTuple):
     key: torch.Tensor | None = None  # for world_invariant: the same for a row on any ranks
 
     def take(self, where: slice | torch.Tensor) -> "Columns":
-        return Columns(*(trees.take(column, where) for column in self))
+        return Columns(*(fields.take(column, where) for column in self))
 
 
 class Share(NamedTuple):
@@ -209,7 +209,7 @@ class Rows:
     def output(self) -> Any:
         """All that the model returned for these rows."""
         output = self._forward.output()
-        return output if self._where is None else trees.take(output, self._where)
+        return output if self._where is None else fields.take(output, self._where)
 
     @property
     def logits(self) -> torch.Tensor:
@@ -302,7 +302,7 @@ class Rows:
         chosen[places[kept]] = 1
         counted = distributed.total(chosen).numpy().cumsum()
         share = Share(int(chosen.sum()), self._share.parts, counted[places[kept]] - 1)
-        own = trees.uploaded(kept, self.index.device)
+        own = fields.uploaded(kept, self.index.device)
         views = [view._columns.take(own) for view in self._later_views]
         if not self._is_joint:
             forward = Forward(self._forward.context, self._columns.take(own))
@@ -330,4 +330,4 @@ class Rows:
         if isinstance(places, range):
             counted = torch.arange(len(places), device=self.index.device)
             return places.start + places.step * counted
-        return trees.uploaded(places, self.index.device)
+        return fields.uploaded(places, self.index.device)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from cltoolkit.base.keys import key_of
 from cltoolkit.benchmarks.stream import Experience
 from cltoolkit.checkpointing.owners import held_by
-from cltoolkit.data.images import Images
+from cltoolkit.data.dataset import Dataset
 from cltoolkit.memory import Buffer
 from cltoolkit.strategies.base import Callback, Strategy
 
@@ -17,7 +17,7 @@ class Buffers:
         strategy: Strategy,
         callbacks: Sequence[Callback],
         seed: int,
-        copy: Callable[[Images], Images] | None,
+        copy: Callable[[Dataset], Dataset] | None,
     ) -> None:
         """`copy` takes samples out of their sources, for streams that drop past experiences."""
         held = [value for owner in (strategy, *callbacks) for _, value in held_by(owner)]

@@ -15,9 +15,9 @@ from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
 from cltoolkit.benchmarks.benchmark import Benchmark
 from cltoolkit.benchmarks.stream import Experience
-from cltoolkit.data import trees
-from cltoolkit.data.adapters import as_images
-from cltoolkit.data.images import Images, join
+from cltoolkit.data import fields
+from cltoolkit.data.convert import as_dataset
+from cltoolkit.data.dataset import Dataset, join
 from cltoolkit.models.heads import overlaid
 from cltoolkit.models.network import DTYPES, FrozenModel, Network, widened
 from cltoolkit.objectives.base import Objective, row_weights
@@ -115,7 +115,7 @@ class TrainingContext:
         finally:
             self._feed = self._phase_network = None
 
-    def _note_labels(self, images: Images) -> None:
+    def _note_labels(self, images: Dataset) -> None:
         classes = _distinct(images.targets) if self._setup.has_classes else []
         self.note_seen(classes, _distinct(images.tasks))
 
@@ -141,7 +141,7 @@ class TrainingContext:
 
     def scores(
         self,
-        datasets: list[Images],
+        datasets: list[Dataset],
         between_batches: Callable[[], None] = lambda: None,
         metrics: Mapping[str, Metric] | None = None,
     ) -> scoring.Scores:
@@ -175,11 +175,11 @@ class TrainingContext:
         given = self._benchmark.given_labels
         if not has_classes or given is None:
             return found
-        names = as_images(data).names
+        names = as_dataset(data).names
         is_the_runs = names is not None and names == self.experience.train.names
         return found if is_the_runs else in_given_order(found, given)
 
-    def _check_tasks(self, images: Images) -> None:
+    def _check_tasks(self, images: Dataset) -> None:
         heads = [head.shape[0] for head in self._learner.heads if head.per_task]
         if heads and images.tasks.max() >= min(heads):
             raise InputError(
@@ -187,14 +187,14 @@ class TrainingContext:
                 "yet. Make its Head with that many tasks, or give each experience its own test set."
             )
 
-    def _like_the_run(self, data: Any, has_labels: bool) -> Images:
+    def _like_the_run(self, data: Any, has_labels: bool) -> Dataset:
         """A user's dataset, with the run's labels."""
         if data is None:
             raise InputError(
                 "There is no data to evaluate. For context.experience.validation, hold some out "
                 "with benchmark.with_validation(0.1), or benchmark.validation in a config."
             )
-        images = as_images(data)
+        images = as_dataset(data)
         if not len(images):
             raise InputError("The dataset to evaluate has no samples.")
         if self._setup.has_classes:
@@ -240,7 +240,7 @@ class TrainingContext:
         return self._pass_over(columns.x, partial(network.run, outputs, columns))
 
     def _pass_over(self, x: Any, forward: Callable[[], Any]) -> Any:
-        rows = trees.row_count(x)
+        rows = fields.row_count(x)
         with (
             self._learner.special_layers.adjusted(rows),
             nullcontext() if self.invariant is None else self.invariant.forward(x),
@@ -256,7 +256,7 @@ class TrainingContext:
 
     def sum_over_gradients(
         self,
-        images: Images,
+        images: Dataset,
         loss: Callable[[Rows], torch.Tensor],
         add: Callable[[torch.Tensor, torch.Tensor], Any],
     ) -> Tensors:
@@ -365,7 +365,7 @@ class TrainingContext:
 
     def new_labels(self) -> torch.Tensor:
         labels = self._current_feed("new_labels").new_labels(self._position)
-        return trees.uploaded(labels, self.device)
+        return fields.uploaded(labels, self.device)
 
     def end_phase(self) -> None:
         self._current_feed("end_phase")
@@ -389,35 +389,35 @@ class TrainingContext:
 
     def cached(
         self, data: Any, frozen_module: nn.Module, pause: Callable[[], None] = lambda: None
-    ) -> Images:
-        if self._setup.train.parallel == "fsdp" or as_images(data).has_own_targets:
+    ) -> Dataset:
+        if self._setup.train.parallel == "fsdp" or as_dataset(data).has_own_targets:
             raise InputError(
                 'context.cached is for labelled samples and parallel = "ddp". Run the frozen '
                 "module in each step."
             )
         network = Network(frozen_module.to(self.device), self.device, self._setup.train.precision)
 
-        def compute(images: Images) -> torch.Tensor:
+        def compute(images: Dataset) -> torch.Tensor:
             batches = self._passes.rows_of(images, self)
             return _joined(batches, len(images), lambda rows: widened(network.output(rows.x, None)))
 
         benchmark = self._benchmark
         made_with = benchmark.eval_transform, benchmark.ffcv.settings(), self._setup.train.precision
         folder = self._setup.loader.cache_dir
-        return features.cached(as_images(data), frozen_module, made_with, compute, folder, pause)
+        return features.cached(as_dataset(data), frozen_module, made_with, compute, folder, pause)
 
     def _rows_of(
-        self, images: Images, pause: Callable[[], None] = lambda: None
+        self, images: Dataset, pause: Callable[[], None] = lambda: None
     ) -> Generator[Rows, None, None]:
         backbone = cached_backbone(self._setup, images)
         if backbone is None:
             return self._passes.rows_of(images, self)
         return self._passes.rows_of(self.cached(images, backbone, pause), self, are_features=True)
 
-    def gather(self, images: Images, function: Callable[[Rows], torch.Tensor]) -> torch.Tensor:
+    def gather(self, images: Dataset, function: Callable[[Rows], torch.Tensor]) -> torch.Tensor:
         return _joined(self._rows_of(images), len(images), function)
 
-    def sum(self, images: Images, function: Callable[[Rows], Tensors]) -> Tensors:
+    def sum(self, images: Dataset, function: Callable[[Rows], Tensors]) -> Tensors:
         sums: Tensors = {}
         with closing(self._rows_of(images)) as batches:
             for rows in batches:
@@ -462,7 +462,7 @@ def _inputs_alone(x: Any, task: torch.Tensor | None, needs_task: bool) -> Column
     unknown: Any = None
     if task is None and needs_task:
         device = pytree.tree_leaves(x)[0].device
-        task = torch.zeros(trees.row_count(x), dtype=torch.int64, device=device)
+        task = torch.zeros(fields.row_count(x), dtype=torch.int64, device=device)
     return Columns(x, unknown, cast(Any, task), unknown)
 
 

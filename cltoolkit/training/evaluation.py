@@ -8,7 +8,7 @@ from typing import Any
 from cltoolkit.base.errors import InputError
 from cltoolkit.benchmarks.benchmark import Benchmark
 from cltoolkit.benchmarks.stream import Experience
-from cltoolkit.data.images import Images
+from cltoolkit.data.dataset import Dataset
 from cltoolkit.training.context import TrainingContext
 from cltoolkit.training.hooks import Hooks
 from cltoolkit.training.position import Stop
@@ -48,13 +48,13 @@ class Evaluator:
         self._all = (
             benchmark.all_tests() if self._options.on == "all" and benchmark.all_tests else []
         )
-        self._seen: list[Images] = []
+        self._seen: list[Dataset] = []
         # A resume meets the past experiences again, so these need no place in a checkpoint.
         self._classes: set[int] = set()
         self._classes_after: list[int] = []  # how many, by experience
 
     @property
-    def tests(self) -> list[Images]:
+    def tests(self) -> list[Dataset]:
         """The columns of the matrix."""
         return [*self._seen, *self._all[len(self._seen) :]]
 

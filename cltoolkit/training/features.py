@@ -20,8 +20,8 @@ from cltoolkit.base.console import log, say
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
 from cltoolkit.checkpointing.values import digest
-from cltoolkit.data.images import Images, join
-from cltoolkit.data.table_source import TableSource
+from cltoolkit.data.dataset import Dataset, join
+from cltoolkit.data.formats.features import TableSource
 from cltoolkit.training import identity
 from cltoolkit.training.trained import evaluating
 
@@ -31,13 +31,13 @@ _TOLERANCE = 0.03  # relative; bf16 rounds a deep model's features by about a th
 
 
 def cached(
-    images: Images,
+    images: Dataset,
     module: nn.Module,
     made_with: Any,
-    compute: Callable[[Images], torch.Tensor],
+    compute: Callable[[Dataset], torch.Tensor],
     cache_dir: str | None,
     pause: Callable[[], None],
-) -> Images:
+) -> Dataset:
     """`made_with` is all else that the outputs depend on. All ranks call this together."""
     _require_frozen(module)
     if not len(images):
@@ -45,7 +45,7 @@ def cached(
     facts = identity.in_full(made_with), identity.of_layers(module), dict(module.state_dict())
     home = _folder(cache_dir) / f"v{FORMAT}-{digest(facts)[:16]}"
 
-    def outputs_of(some: Images) -> np.ndarray:
+    def outputs_of(some: Dataset) -> np.ndarray:
         with evaluating(module):
             return compute(some).cpu().numpy()
 
@@ -55,7 +55,7 @@ def cached(
         own = images.take(where)
         table = _table(own, home / f"{source.fingerprint:016x}", outputs_of, pause)
         labels = own.targets, own.tasks
-        parts.append(Images.of(TableSource(table, own.ids), *labels, names=images.names))
+        parts.append(Dataset.of(TableSource(table, own.ids), *labels, names=images.names))
         places.append(np.arange(len(images))[where])
     return join(parts).take(np.argsort(np.concatenate(places)))
 
@@ -82,9 +82,9 @@ def _require_frozen(module: nn.Module) -> None:
 
 
 def _table(
-    own: Images,
+    own: Dataset,
     folder: Path,
-    outputs_of: Callable[[Images], np.ndarray],
+    outputs_of: Callable[[Dataset], np.ndarray],
     pause: Callable[[], None],
 ) -> np.ndarray:
     """Rank 0 reads and writes, so the other ranks need not see the cache."""

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from cltoolkit import distributed
+from cltoolkit.augment.pipelines import Pipelines
 from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.base.keys import key_of
 from cltoolkit.benchmarks.stream import Experience
-from cltoolkit.data.adapters import as_images
-from cltoolkit.data.images import Images, join
+from cltoolkit.data.convert import as_dataset
+from cltoolkit.data.dataset import Dataset, join
 from cltoolkit.loading.batch import Batch, Job, Pass, sampled_pass
 from cltoolkit.loading.engine import Engine
-from cltoolkit.loading.pipelines import Pipelines
 from cltoolkit.memory import Buffer
 from cltoolkit.memory.slots import Slots
 from cltoolkit.models.heads import CACHED_FEATURES
@@ -79,7 +79,7 @@ class Feed:
         self._live_groups = list(groups[len(fixed) :])
         if not all(any(g.data is b for b in self._live) for g in self._live_groups):
             raise InputError("The groups of a buffer that is updated at every step must come last.")
-        parts = [g.data.images if isinstance(g.data, Buffer) else as_images(g.data) for g in fixed]
+        parts = [g.data.images if isinstance(g.data, Buffer) else as_dataset(g.data) for g in fixed]
         sizes = [
             group.global_batch_size if len(part) else 0
             for group, part in zip(fixed, parts, strict=True)
@@ -102,7 +102,7 @@ class Feed:
             self._sampler = DistributedGroupSampler(parts, batch_size, ratios, lead, seed=self._key)
             self.epoch_steps = steps or len(self._sampler)
 
-    def use_features(self, features: Images) -> None:
+    def use_features(self, features: Dataset) -> None:
         """The backbone's outputs for `data`, which then take its place."""
         self.data = features
         self._has_features = True

@@ -10,7 +10,7 @@ from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
 from cltoolkit.checkpointing.modules import Tracker, not_restorable
 from cltoolkit.checkpointing.owners import Owners
-from cltoolkit.data.seeding import seed_generators
+from cltoolkit.data.user_code.seeding import seed_generators
 from cltoolkit.strategies.base import Callback, members, overrides
 from cltoolkit.strategies.phase import Phase
 from cltoolkit.strategies.step import Step

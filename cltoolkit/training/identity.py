@@ -15,9 +15,9 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from cltoolkit.augment.transforms import describe, steps_of
 from cltoolkit.base.keys import key_of
 from cltoolkit.benchmarks.benchmark import Benchmark
-from cltoolkit.data.transforms import describe, steps_of
 from cltoolkit.models.heads import Head
 from cltoolkit.parallel import sharded
 from cltoolkit.recording.settings import flattened

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.benchmarks.stream import Experience
-from cltoolkit.data.seeding import seeded
+from cltoolkit.data.user_code.seeding import seeded
 from cltoolkit.strategies.phase import Phase
 from cltoolkit.training.phases import Course, Phases
 from cltoolkit.training.position import Stop

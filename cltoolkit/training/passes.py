@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from torch import nn
 
 from cltoolkit import distributed
+from cltoolkit.augment.pipelines import Pipelines
 from cltoolkit.base import heartbeat
 from cltoolkit.base.errors import InputError
-from cltoolkit.data import table_source
-from cltoolkit.data.images import Images
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.formats import features
 from cltoolkit.loading.batch import sampled_pass
 from cltoolkit.loading.engine import Engine
-from cltoolkit.loading.pipelines import Pipelines
 from cltoolkit.models.heads import CACHED_FEATURES
 from cltoolkit.parallel import replicated
 from cltoolkit.sampling.sampler import DistributedGroupSampler
@@ -32,7 +32,7 @@ class Passes:
         self._training_modes: dict[nn.Module, bool] | None = None  # while a pass is under way
 
     def rows_of(
-        self, images: Images, context: Backstage, are_features: bool = False
+        self, images: Dataset, context: Backstage, are_features: bool = False
     ) -> Generator[Rows, None, None]:
         """This rank's share. It ends any pass of training, which its feed then takes up again.
 
@@ -48,7 +48,7 @@ class Passes:
         sampler = DistributedGroupSampler([images], self._local_batch_size * world, shuffle=False)
         replicated.share_statistics(self._trained)
         with evaluating(self._trained) as self._training_modes:
-            self.is_over_images = are_features or not table_source.are_features(images)
+            self.is_over_images = are_features or not features.are_features(images)
             try:
                 work = sampled_pass(images.compact(), self._pipelines, sampler, 0, evaluation=True)
                 for batch in self._engine.batches(work):

@@ -7,18 +7,18 @@ from contextlib import contextmanager
 from fractions import Fraction
 
 from cltoolkit import distributed
-from cltoolkit.base.console import say_once
+from cltoolkit.augment.pipelines import Pipelines
+from cltoolkit.augment.transforms import is_fixed, steps_of
+from cltoolkit.base.console import warn_once
 from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.base.keys import key_of
 from cltoolkit.base.options import TrainOptions
 from cltoolkit.benchmarks.benchmark import Benchmark
 from cltoolkit.benchmarks.stream import Experience
-from cltoolkit.data.adapters import as_images
-from cltoolkit.data.seeding import seed_generators
-from cltoolkit.data.table_source import are_features
-from cltoolkit.data.tokens import TokenSource
-from cltoolkit.data.transforms import is_fixed, steps_of
-from cltoolkit.loading.pipelines import Pipelines
+from cltoolkit.data.convert import as_dataset
+from cltoolkit.data.formats.features import are_features
+from cltoolkit.data.formats.tokens import Tokens
+from cltoolkit.data.user_code.seeding import seed_generators
 from cltoolkit.memory import Buffer
 from cltoolkit.objectives import LanguageModel
 from cltoolkit.objectives.base import MeanLoss
@@ -98,8 +98,8 @@ def _budget(options: TrainOptions, phase: Phase) -> int | None:
     if options.tokens is None:
         return options.steps
     first = phase.groups[0].data
-    sources = (first.images if isinstance(first, Buffer) else as_images(first)).compact().sources
-    if not sources or not isinstance(sources[0], TokenSource):
+    sources = (first.images if isinstance(first, Buffer) else as_dataset(first)).compact().sources
+    if not sources or not isinstance(sources[0], Tokens):
         raise InputError("train.tokens needs data from from_tokens. Set train.steps in its place.")
     rows = sum(group.global_batch_size for group in phase.groups if len(group.data))
     return math.ceil(Fraction(options.tokens) / (rows * sources[0].length))
@@ -192,7 +192,7 @@ class Phases:
         if _is_unaugmented(run.benchmark) and not feed.views.have_own_transforms:
             feed.use_features(run.context.cached(feed.data, backbone))
         else:
-            say_once(
+            warn_once(
                 "Training images are augmented, so the frozen backbone runs on them at each step. "
                 "With train.augment = [], it would see each one once."
             )

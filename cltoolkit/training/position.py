@@ -10,7 +10,7 @@ from cltoolkit.base import heartbeat
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
 from cltoolkit.benchmarks.stream import Experience, Stream
-from cltoolkit.data.images import Images
+from cltoolkit.data.dataset import Dataset
 
 MAX_PHASES = 1000
 
@@ -90,13 +90,13 @@ class Stop(NamedTuple):
     experience: Experience
     data: int  # a key of all data up to it
     finer_data: int
-    new_test: Images | None  # its test set, if no earlier experience had that one
+    new_test: Dataset | None  # its test set, if no earlier experience had that one
 
 
 def walk(stream: Stream) -> Iterator[Stop]:
     """Each experience of the stream, once all ranks agree on it."""
     data = finer_data = 0
-    tests: set[Images] = set()
+    tests: set[Dataset] = set()
     experiences = iter(stream)
     for index in count():
         experience = next(experiences, None)

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from torch import nn
 
-from cltoolkit.base.console import say, say_once
+from cltoolkit.augment.transforms import run_on_first
+from cltoolkit.base.console import say, warn_once
 from cltoolkit.benchmarks.benchmark import Benchmark
-from cltoolkit.data.dataset_source import DatasetSource
-from cltoolkit.data.images import Images
-from cltoolkit.data.table_source import is_table
-from cltoolkit.data.transforms import run_on_first
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.formats.features import is_table
+from cltoolkit.data.formats.torch_datasets import TorchDataset
 from cltoolkit.models.heads import Classifier
 from cltoolkit.objectives.metrics import Mean
 from cltoolkit.strategies.base import members
@@ -36,7 +36,7 @@ def with_models_transform(
     return replace(benchmark, transform=transform, eval_transform=transform)
 
 
-def cached_backbone(setup: Setup, images: Images) -> nn.Module | None:
+def cached_backbone(setup: Setup, images: Dataset) -> nn.Module | None:
     """The backbone whose stored features can take the place of `images`, if there is one."""
     model = setup.model
     if type(model) is not Classifier or not model.is_frozen or is_table(images) or not len(images):
@@ -45,12 +45,12 @@ def cached_backbone(setup: Setup, images: Images) -> nn.Module | None:
     if not weights or any(weight.requires_grad for weight in weights):
         return None
     if obstacle := _obstacle(setup, model.backbone, images):
-        say_once(f"The frozen backbone's features are not cached, since {obstacle}.")
+        warn_once(f"The frozen backbone's features are not cached, since {obstacle}.")
         return None
     return model.backbone
 
 
-def _obstacle(setup: Setup, backbone: nn.Module, images: Images) -> str | None:
+def _obstacle(setup: Setup, backbone: nn.Module, images: Dataset) -> str | None:
     for owner in (*members(setup.strategy), *setup.callbacks):
         if not getattr(owner, "takes_features", _is_ours(type(owner))):
             return (
@@ -66,7 +66,7 @@ def _obstacle(setup: Setup, backbone: nn.Module, images: Images) -> str | None:
             return f"its {type(layer).__name__} is in training mode, or has a hook"
     if setup.train.parallel == "fsdp" or not setup.has_classes:
         return 'that is for classification with parallel = "ddp"'
-    if any(isinstance(source, DatasetSource) for source, _ in images.by_source()):
+    if any(isinstance(source, TorchDataset) for source, _ in images.by_source()):
         return "a change to a dataset of your own could go unnoticed. Use a reader of cl.data"
     return None
 

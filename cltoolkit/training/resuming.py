@@ -14,7 +14,7 @@ from cltoolkit.base.errors import InputError
 from cltoolkit.checkpointing import by_rank, devices, modules
 from cltoolkit.checkpointing.migration import migrated
 from cltoolkit.checkpointing.values import Packed, Unpacker
-from cltoolkit.data.seeding import seeded
+from cltoolkit.data.user_code.seeding import seeded
 from cltoolkit.parallel import sharded
 from cltoolkit.training.position import Position, Stop
 from cltoolkit.training.run import Run

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from cltoolkit import distributed
+from cltoolkit.augment.pipelines import Pipelines
 from cltoolkit.base.keys import key_of
 from cltoolkit.benchmarks.benchmark import Benchmark
 from cltoolkit.checkpointing.modules import Tracker
 from cltoolkit.checkpointing.owners import Owners, Surroundings
 from cltoolkit.loading.engine import Engine
-from cltoolkit.loading.pipelines import Pipelines
 from cltoolkit.parallel.invariant import Invariant
 from cltoolkit.recording.journal import Journal
 from cltoolkit.training import optimizers

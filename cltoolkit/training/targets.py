@@ -13,10 +13,10 @@ from torch import nn
 from cltoolkit.base.errors import InputError
 from cltoolkit.benchmarks.benchmark import Benchmark
 from cltoolkit.benchmarks.stream import Experience
-from cltoolkit.data.adapters import match_classes
-from cltoolkit.data.dataset_source import DatasetSource
-from cltoolkit.data.images import Images
-from cltoolkit.data.tokens import TokenSource
+from cltoolkit.data.convert import match_classes
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.formats.tokens import Tokens
+from cltoolkit.data.formats.torch_datasets import TorchDataset
 from cltoolkit.models.heads import Classifier, Head
 from cltoolkit.models.network import takes_task
 from cltoolkit.objectives.base import Objective
@@ -27,7 +27,7 @@ from cltoolkit.training.setup import Setup
 def with_targets(benchmark: Benchmark, setup: Setup) -> Benchmark:
     if setup.has_classes:
         return benchmark
-    changed: WeakKeyDictionary[Images, Images] = WeakKeyDictionary()  # a test set may be shared
+    changed: WeakKeyDictionary[Dataset, Dataset] = WeakKeyDictionary()  # a test set may be shared
 
     def of(images: Any) -> Any:
         if images is None or (own := changed.get(images) or images.with_own_targets()) is images:
@@ -45,26 +45,26 @@ def with_targets(benchmark: Benchmark, setup: Setup) -> Benchmark:
     )
 
 
-def check_data(images: Images | None, setup: Setup) -> None:
+def check_data(images: Dataset | None, setup: Setup) -> None:
     if images is None or (setup.has_classes and not images.has_own_targets):
         return
     setup.objective.check(*first_sample(images))
     _check_vocabulary(images.compact(), setup.model)
 
 
-def first_sample(images: Images) -> tuple[Any, Any]:
+def first_sample(images: Dataset) -> tuple[Any, Any]:
     first = images.take([0]).compact()
     source = first.sources[0]
-    with source.borrowed() if isinstance(source, DatasetSource) else nullcontext():
+    with source.borrowed() if isinstance(source, TorchDataset) else nullcontext():
         return first[0]
 
 
-def _check_vocabulary(images: Images, model: nn.Module) -> None:
+def _check_vocabulary(images: Dataset, model: nn.Module) -> None:
     """On a GPU, an id or a position that is too large ends in an assertion that names nothing."""
     config = getattr(model, "config", None)
     size = getattr(config, "vocab_size", None)
     positions = getattr(config, "max_position_embeddings", None)
-    for source in (source for source in images.sources if isinstance(source, TokenSource)):
+    for source in (source for source in images.sources if isinstance(source, Tokens)):
         if positions and source.length > positions:
             raise InputError(
                 f"Windows have {source.length} tokens, and the model has {positions} positions. "
@@ -77,7 +77,7 @@ def _check_vocabulary(images: Images, model: nn.Module) -> None:
             )
 
 
-def with_runs_labels(images: Images, benchmark: Benchmark, experience: Experience) -> Images:
+def with_runs_labels(images: Dataset, benchmark: Benchmark, experience: Experience) -> Dataset:
     """Data to evaluate has the class names, or else the labels, that the scenario was given."""
     names = experience.train.names
     if images.names is None and benchmark.given_labels is not None:
@@ -98,7 +98,7 @@ def with_runs_labels(images: Images, benchmark: Benchmark, experience: Experienc
     return images
 
 
-def _renumbered(images: Images, given_labels: Sequence[int]) -> Images:
+def _renumbered(images: Dataset, given_labels: Sequence[int]) -> Dataset:
     new_label = {given: label for label, given in enumerate(given_labels)}
     present, places = np.unique(images.targets, return_inverse=True)
     for label in set(present.tolist()) - new_label.keys():

@@ -25,7 +25,7 @@ from cltoolkit.base.options import (
 from cltoolkit.benchmarks.benchmark import Benchmark
 from cltoolkit.checkpointing import owners, single
 from cltoolkit.checkpointing.rewind import Rewind
-from cltoolkit.data.seeding import seeded
+from cltoolkit.data.user_code.seeding import seeded
 from cltoolkit.objectives import Classification, Objective
 from cltoolkit.objectives.scores import all_metrics
 from cltoolkit.parallel import replicated, traps

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cltoolkit.augment.transforms import Transform, Transforms
 from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.base.keys import key_of
-from cltoolkit.data.transforms import Transform, Transforms
 from cltoolkit.loading.batch import Job, Pass
 from cltoolkit.sampling.epoch import Draw
 from cltoolkit.strategies.phase import Group

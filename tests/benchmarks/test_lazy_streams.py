@@ -145,10 +145,10 @@ def test_workers_free_dropped_experiences():
             dataset.home = os.getpid()
             yield dataset
 
+    from cltoolkit.augment.pipelines import Pipelines
     from cltoolkit.base.options import LoaderOptions
     from cltoolkit.loading.batch import sampled_pass
     from cltoolkit.loading.engine import Engine
-    from cltoolkit.loading.pipelines import Pipelines
 
     engine, pipelines = Engine(LoaderOptions(workers=1), torch.device("cpu")), Pipelines(None)
     most = 0

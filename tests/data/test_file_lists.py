@@ -3,7 +3,7 @@ import os
 import pytest
 
 from cltoolkit import InputError
-from cltoolkit.data.file_lists import file_list
+from cltoolkit.data.formats.file_lists import file_list
 from tests.data.layouts import labels_shown, write_image
 
 IMAGES = {"a/one.png": 1, "a/two words.png": 0, "b/x,y 2.png": 2}

@@ -8,7 +8,7 @@ import torch
 from torchvision.transforms import v2
 
 import cltoolkit as cl
-from cltoolkit.data.folders import from_files
+from cltoolkit.data.formats.folders import from_files
 from tests.data.shard_files import CLASSES, bytes_below, jpegs, mixed_files, write_folders
 from tests.loading.samples import assert_same, epoch, folder_of, in_order, noise
 

@@ -6,7 +6,7 @@ import pytest
 from torchvision.transforms import v2
 
 import cltoolkit as cl
-from cltoolkit.data import catalog
+from cltoolkit.data.published import registry
 from cltoolkit.experiment import named
 from cltoolkit.experiment.benchmark import build_benchmark
 from cltoolkit.experiment.config import load_config
@@ -27,7 +27,7 @@ def pack(images):
 
 
 def test_load_knows_the_names_that_configs_do():
-    assert set(catalog.NAMES) == set(named.DATASETS)
+    assert set(registry.NAMES) == set(named.DATASETS)
     assert [len(split) for split in cl.data.load("Fashion_MNIST sample")] == [5000, 1000]
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 import cltoolkit as cl
-from cltoolkit.data import hugging_face
+from cltoolkit.data.formats import hugging_face
 from tests.data.shard_files import CLASSES, bytes_below, encoded, jpegs, mixed_files, write_folders
 from tests.loading.samples import as_floats, column, epoch, in_order, noise, photo
 

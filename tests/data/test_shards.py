@@ -11,7 +11,7 @@ import torch
 from torchvision.transforms import v2
 
 import cltoolkit as cl
-from cltoolkit.data import shard_index
+from cltoolkit.data.formats import shard_index
 from cltoolkit.launchers.processes import on_ranks
 from tests.data.own_disks import make_read_only, mount_disk, with_own_mounts
 from tests.data.shard_files import (

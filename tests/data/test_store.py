@@ -20,10 +20,11 @@ from torchvision.transforms import v2
 
 import cltoolkit as cl
 from cltoolkit.base.keys import key_of
-from cltoolkit.data import beton_format, file_source, packing, store
-from cltoolkit.data.folders import from_files
-from cltoolkit.data.records import Sample
-from cltoolkit.data.segments import PACK, Contents
+from cltoolkit.data.formats import beton_format, image_files
+from cltoolkit.data.formats.folders import from_files
+from cltoolkit.data.images.records import ImageRecord
+from cltoolkit.data.store import packing, reader
+from cltoolkit.data.store.segments import PACK, Contents
 from cltoolkit.launchers.processes import on_ranks
 from tests.data.own_disks import make_read_only, mount_disk, with_own_mounts
 from tests.loading.samples import as_floats, column, folder_of, in_order, noise, photo
@@ -51,7 +52,7 @@ def assert_serves(images, pixels, **options):
 @pytest.fixture
 def reads(monkeypatch, tmp_path_factory):
     """A function that lists the process of each image read for packing, also in forked ones."""
-    log, read = tmp_path_factory.mktemp("log") / "reads", file_source.read_file
+    log, read = tmp_path_factory.mktemp("log") / "reads", image_files.read_file
     log.touch()
 
     def logged(*arguments):
@@ -59,7 +60,7 @@ def reads(monkeypatch, tmp_path_factory):
             file.write(f"{os.getpid()}\n")
         return read(*arguments)
 
-    monkeypatch.setattr(file_source, "read_file", logged)
+    monkeypatch.setattr(image_files, "read_file", logged)
     return lambda: log.read_text().split()
 
 
@@ -147,7 +148,7 @@ def test_processes_that_start_together_build_once(tmp_path, cache, reads):
 def test_a_killed_builder_leaves_no_lock_and_its_whole_segments_are_kept(
     tmp_path, cache, monkeypatch
 ):
-    images, read = folder_of(tmp_path, noise(40)), file_source.read_file
+    images, read = folder_of(tmp_path, noise(40)), image_files.read_file
     monkeypatch.setattr(packing, "SEGMENT_BYTES", noise(10).nbytes)
 
     def read_or_die(path, *arguments):
@@ -156,7 +157,7 @@ def test_a_killed_builder_leaves_no_lock_and_its_whole_segments_are_kept(
         return read(path, *arguments)
 
     def build():
-        file_source.read_file = read_or_die
+        image_files.read_file = read_or_die
         in_order(images)
 
     builder = FORK.Process(target=build)
@@ -229,7 +230,7 @@ def test_a_store_of_format_1_gets_labels_and_outlasts_chmod_with_no_packing(tmp_
         (key_of(name), key_of(f"{name}{(one.st_size, one.st_mtime_ns, one.st_ctime_ns)}"))
         for name, one in states.items()
     ]
-    contents = Contents(map(Sample.raw, noise(4)), np.array(keys), np.zeros(4, np.int64))
+    contents = Contents(map(ImageRecord.raw, noise(4)), np.array(keys), np.zeros(4, np.int64))
     PACK.write(folder / "0123.pack", contents)
     before = segments(cache)
     (tmp_path / "things" / "0001.png").chmod(0o600)
@@ -375,8 +376,8 @@ def test_odd_characters_in_paths_work(tmp_path, name):
 
 def test_a_store_too_large_for_the_job_is_read_ahead_and_holds_no_file_open(tmp_path, monkeypatch):
     pixels = noise(30, 100, 100)
-    images, asked, read_ahead = folder_of(tmp_path, pixels, ".bmp"), [], store.read_ahead
-    monkeypatch.setattr(store, "read_ahead", lambda *spans: asked.append(read_ahead(*spans)))
+    images, asked, read_ahead = folder_of(tmp_path, pixels, ".bmp"), [], reader.read_ahead
+    monkeypatch.setattr(reader, "read_ahead", lambda *spans: asked.append(read_ahead(*spans)))
     monkeypatch.setattr(packing, "SEGMENT_BYTES", 1)
     assert_serves(images, pixels)
     assert not asked

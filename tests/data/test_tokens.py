@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cltoolkit as cl
-from cltoolkit.data import tokenising
-from cltoolkit.data.images import join
-from cltoolkit.data.tokens import TokenSource
-from cltoolkit.loading import tables
+from cltoolkit.data.dataset import join
+from cltoolkit.data.formats import tokenising
+from cltoolkit.data.formats.tokens import Tokens
+from cltoolkit.loading import gather
 from tests import texts
 from tests.shares import are_the_shares
 
@@ -97,13 +97,13 @@ def test_windows_of_any_length_are_whole_in_batches_that_are_kept(length):
 def test_rows_are_read_ahead_only_for_a_while_after_the_disk_was_read(monkeypatch):
     """The count of reads is a stand-in, as the tests' folder may lie in memory."""
     reads, asked = [0], []
-    monkeypatch.setattr(tables, "_disk_reads", lambda: reads[0])
-    monkeypatch.setattr(tables, "MAX_JOB_STEPS", 1)
-    monkeypatch.setattr(TokenSource, "read_ahead", lambda _, rows: asked.append(rows.tolist()))
+    monkeypatch.setattr(gather, "_disk_reads", lambda: reads[0])
+    monkeypatch.setattr(gather, "MAX_JOB_STEPS", 1)
+    monkeypatch.setattr(Tokens, "read_ahead", lambda _, rows: asked.append(rows.tolist()))
     corpus = cl.data.from_tokens(np.arange(101), 1)
     for batch in cl.make_loader(corpus, 1, shuffle=False):
         reads[0] += batch.index.item() == 10
-    assert asked == [[row] for row in range(12, 12 + tables.JOBS_READ_AHEAD)]
+    assert asked == [[row] for row in range(12, 12 + gather.JOBS_READ_AHEAD)]
 
 
 def test_memory_does_not_grow_with_the_corpus(tmp_path):

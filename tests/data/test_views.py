@@ -14,8 +14,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import cltoolkit as cl
-from cltoolkit.data.adapters import match_classes
-from cltoolkit.data.transforms import steps_of, without_augmentation
+from cltoolkit.augment.transforms import steps_of, without_augmentation
+from cltoolkit.data.convert import match_classes
 from tests.data import layouts
 from tests.data.layouts import write_class_folders
 from tests.loading.samples import in_order, noise, numbered

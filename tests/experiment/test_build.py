@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cltoolkit as cl
-from cltoolkit.data.transforms import describe, steps_of
+from cltoolkit.augment.transforms import describe, steps_of
 from cltoolkit.experiment import named
 from cltoolkit.experiment.build import build, train
 from cltoolkit.experiment.config import load_config

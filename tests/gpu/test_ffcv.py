@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cltoolkit as cl
-from cltoolkit.data import beton_format
+from cltoolkit.data.formats import beton_format
 from tests import toys
 from tests.gpu.tools import keep_busy, noting_waits, on_gpus, weights, weights_and_waits
 from tests.loading.samples import noise

@@ -6,10 +6,11 @@ import torch
 from torchvision.transforms import v2
 
 import cltoolkit as cl
+from cltoolkit.augment import planning, rendering
+from cltoolkit.augment.pipelines import Pipelines
 from cltoolkit.base.options import LoaderOptions
-from cltoolkit.loading import device, planning, rendering
+from cltoolkit.loading import prefetcher
 from cltoolkit.loading.batch import sampled_pass
-from cltoolkit.loading.pipelines import Pipelines
 from cltoolkit.loading.readers import Readers
 from cltoolkit.loading.resident import ResidentBackend
 from tests.loading.samples import assert_same, epoch, folder_of, noise
@@ -29,7 +30,7 @@ TRANSFORMS = {
 
 
 def resident(limit=2**20, channels_last=False):
-    feed = device.DeviceFeed(torch.device("cpu"), False, channels_last)
+    feed = prefetcher.DeviceFeed(torch.device("cpu"), False, channels_last)
     return ResidentBackend(Readers(LoaderOptions(), 1), feed, limit)
 
 
@@ -73,9 +74,9 @@ def test_uint8_that_the_device_finishes_is_what_the_kernels_finish():
         images.sources[0].records(draw.index), draw.key, draw.group, work.pipelines
     )
     pixels = np.empty((30, 19, 19, 3), np.uint8)
-    planning.aim(plan.table, pixels.ctypes.data, pixels[0].nbytes, None)
+    planning.set_output(plan.table, pixels.ctypes.data, pixels[0].nbytes, None)
     rendering.run(plan)
-    feed = device.DeviceFeed(torch.device("cpu"), False, False)
+    feed = prefetcher.DeviceFeed(torch.device("cpu"), False, False)
     finished = feed.finish(feed.send(pixels), feed.send(plan.table), work.pipelines)
     expected = torch.cat([batch.x for batch in epoch(images, transform=transform, shuffle=False)])
     torch.testing.assert_close(finished, expected)

@@ -16,7 +16,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import AutoAugmentPolicy, InterpolationMode, v2
 
 import cltoolkit as cl
-from cltoolkit.loading.pipelines import Pipelines
+from cltoolkit.augment.pipelines import Pipelines
 from tests.loading.samples import as_floats, column, epoch, noise, photo, photo_folder
 from tests.loading.test_transforms import both_versions, copies, fused, pil, to_float
 

@@ -14,8 +14,8 @@ from numba.core import event
 from torchvision.transforms import v2
 
 import cltoolkit as cl
-from cltoolkit.data import beton, beton_format, beton_writer
-from cltoolkit.data.records import CHANNELS
+from cltoolkit.data.formats import beton, beton_format, beton_writer
+from cltoolkit.data.images.records import CHANNELS
 from cltoolkit.launchers.processes import on_ranks
 from cltoolkit.loading import packed
 from tests.loading.samples import (

@@ -17,9 +17,9 @@ from numba.core import event
 from torchvision.transforms import v2
 
 import cltoolkit as cl
-from cltoolkit.data import beton, beton_format
+from cltoolkit.data.formats import beton, beton_format
 from cltoolkit.launchers.processes import on_ranks
-from cltoolkit.loading import ffcv_windows
+from cltoolkit.loading.ffcv import windows
 from tests import toys
 from tests.commands import in_process
 from tests.data import layouts
@@ -210,7 +210,7 @@ def test_doctor_writes_nothing_and_training_reads_what_pack_wrote(tmp_path, cach
 def test_a_pass_goes_on_across_windows_and_an_endless_one_is_planned_in_parts(
     ffcv, own, monkeypatch, by_ffcv
 ):
-    monkeypatch.setattr(ffcv_windows, "MAX_WINDOW_STEPS", 3)
+    monkeypatch.setattr(windows, "MAX_WINDOW_STEPS", 3)
     layout = {"epoch_group": None, "num_replicas": 2, "rank": 1}
     loader = cl.make_loader(new_and_old(), 7, backend="ffcv", ffcv=own if by_ffcv else {}, **layout)
     with spying(ffcv, seen := []), loader:
@@ -366,7 +366,7 @@ def test_a_plain_ffcv_loader_reads_our_file_and_kernels_still_compile_after_it(t
         assert byte_arrays.mutable
         plain = beton_format.load_ffcv().Loader(str(tmp_path / "a.beton"), 5, num_workers=1)
         assert not byte_arrays.mutable
-        assert compiled("cltoolkit.loading.kernels.another") == [0, 1, 2]
+        assert compiled("cltoolkit.augment.kernels.another") == [0, 1, 2]
         return list(plain)
 
     (((x, y),),) = on_ranks(1, load)  # FFCV's mark stays for the life of a process

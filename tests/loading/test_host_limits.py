@@ -12,7 +12,7 @@ from PIL import Image
 import cltoolkit as cl
 from cltoolkit import distributed
 from cltoolkit.base.options import LoaderOptions
-from cltoolkit.data.folders import from_files
+from cltoolkit.data.formats.folders import from_files
 from cltoolkit.loading import node
 from cltoolkit.loading.tuning import tune
 from tests.data.own_disks import mount_disk, with_own_mounts

@@ -18,7 +18,7 @@ from torchvision.transforms import v2
 
 import cltoolkit as cl
 from cltoolkit.base import console
-from cltoolkit.data.adapters import as_images
+from cltoolkit.data.convert import as_dataset
 from tests import toys
 from tests.loading import kinds
 from tests.loading.samples import column, epoch, numbered
@@ -102,7 +102,7 @@ def test_a_change_between_epochs_reaches_the_workers():
 
 
 def test_a_false_target_that_the_first_look_misses_never_reaches_a_batch(monkeypatch):
-    monkeypatch.setattr("cltoolkit.data.dataset_source._EARLY_CHECK_SECONDS", -1)
+    monkeypatch.setattr("cltoolkit.data.formats.torch_datasets._EARLY_CHECK_SECONDS", -1)
     dataset = Made(100, lambda row: (torch.ones(1), int(row == 17)))
     dataset.targets = [0] * 100
     with cl.make_loader(dataset, 10, shuffle=False, workers=1) as loader:
@@ -115,7 +115,7 @@ def test_a_false_target_that_the_first_look_misses_never_reaches_a_batch(monkeyp
 def test_labels_that_are_drawn_at_each_read_are_not_frozen():
     dataset = Made(40, lambda row: (torch.ones(1), np.random.randint(4)))
     with pytest.raises(cl.InputError, match="when it was read before"):
-        epoch(as_images(dataset).by_class(), workers=0)
+        epoch(as_dataset(dataset).by_class(), workers=0)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -218,7 +218,7 @@ def test_a_step_that_needs_a_tensor_at_times_is_applied_as_often_as_it_says():
 
 def test_our_view_of_a_dataset_works_in_a_stock_loader(tmp_path):
     kinds.write_files(tmp_path)
-    images = as_images(kinds.Lazy(tmp_path / "raw", kinds.ROWS["array"].make))
+    images = as_dataset(kinds.Lazy(tmp_path / "raw", kinds.ROWS["array"].make))
     assert images.targets.tolist() == kinds.LABELS
     x = torch.cat([x for x, _ in DataLoader(images, 2, num_workers=2)])
     assert np.array_equal(x, kinds.PIXELS)

@@ -6,8 +6,8 @@ import pytest
 from torch.utils.data import default_collate
 from torchvision.transforms import v2
 
-from cltoolkit.loading import rendering
-from cltoolkit.loading.kernels import jpeg
+from cltoolkit.augment import rendering
+from cltoolkit.augment.kernels import jpeg
 from tests.loading.samples import column, epoch, photo_folder
 from tests.shares import are_the_shares
 

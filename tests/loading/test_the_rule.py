@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader, Dataset
 
 import cltoolkit as cl
+from cltoolkit.augment.pipelines import Pipelines
 from cltoolkit.base.options import LoaderOptions
-from cltoolkit.data.adapters import as_images
+from cltoolkit.data.convert import as_dataset
 from cltoolkit.loading.batch import sampled_pass
 from cltoolkit.loading.engine import Engine
-from cltoolkit.loading.pipelines import Pipelines
 from tests import parts
 from tests.loading import kinds
 from tests.loading.kinds import ROWS, STORAGES, TRANSFORMS, WHOLE
@@ -107,7 +107,7 @@ def ours(case, home, rank=0, world=1):
     engine = Engine(options, torch.device("cpu"), quiet=True)
 
     def run(dataset, transform, epochs):
-        images, pipelines = as_images(dataset), Pipelines(transform)
+        images, pipelines = as_dataset(dataset), Pipelines(transform)
         sampler = cl.DistributedGroupSampler([images], 4, num_replicas=world, rank=rank)
         for epoch in range(epochs):
             yield from engine.batches(sampled_pass(images, pipelines, sampler, epoch))

@@ -14,11 +14,11 @@ from torch.utils.data import TensorDataset
 from torchvision.transforms import v2
 
 import cltoolkit as cl
+from cltoolkit.augment.pipelines import Pipelines
 from cltoolkit.base.options import LoaderOptions
-from cltoolkit.data.adapters import as_images
+from cltoolkit.data.convert import as_dataset
 from cltoolkit.loading.batch import sampled_pass
 from cltoolkit.loading.engine import Engine
-from cltoolkit.loading.pipelines import Pipelines
 from tests.loading.samples import assert_same, column, epoch, folder_of, noise, numbered, shown
 
 
@@ -46,7 +46,7 @@ def makers(batches):
 def experience(engine, dataset, transform=None):
     """One pass of `engine`, as the trainer runs it."""
     sampler = cl.DistributedGroupSampler([dataset], 2, shuffle=False)
-    return list(engine.batches(sampled_pass(as_images(dataset), Pipelines(transform), sampler, 0)))
+    return list(engine.batches(sampled_pass(as_dataset(dataset), Pipelines(transform), sampler, 0)))
 
 
 @pytest.fixture

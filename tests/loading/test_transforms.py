@@ -14,9 +14,9 @@ from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional
 
 import cltoolkit as cl
-from cltoolkit.loading import planning
-from cltoolkit.loading.kernels import geometry, jpeg
-from cltoolkit.loading.pipelines import Pipelines
+from cltoolkit.augment import planning
+from cltoolkit.augment.kernels import geometry, jpeg
+from cltoolkit.augment.pipelines import Pipelines
 from tests.loading.samples import column, epoch, folder_of, in_order, noise, photo
 
 RARE = 1e-4

@@ -17,7 +17,7 @@ import torch
 import cltoolkit as cl
 from cltoolkit.base import files, run_files
 from cltoolkit.base.options import WandbOptions
-from cltoolkit.loading.worker import STOP_SIGNALS
+from cltoolkit.loading.workers.worker import STOP_SIGNALS
 from cltoolkit.recording import wandb_logging, wandb_relay
 from tests import wandb_file
 from tests.recording.wandb_server import Server

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.adapters import from_arrays
-from cltoolkit.data.folders import Location
-from cltoolkit.data.images import Images
+from cltoolkit.data.convert import from_arrays
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.formats.folders import Location
 from cltoolkit.data.published.roots import downloaded, given
 
 _REMEDY = "Copy it again or, if it is in the cache, delete its folder."
@@ -50,21 +50,21 @@ _CIFAR100 = _Layout(
 
 def cifar10(
     root: Location | None = None, cache_dir: Location | None = None
-) -> tuple[Images, Images]:
+) -> tuple[Dataset, Dataset]:
     """CIFAR-10, from `root` or else downloaded into `cache_dir`."""
     return _read_set(_CIFAR10, root, cache_dir)
 
 
 def cifar100(
     root: Location | None = None, cache_dir: Location | None = None
-) -> tuple[Images, Images]:
+) -> tuple[Dataset, Dataset]:
     """CIFAR-100 with its 100 fine labels, from `root` or else downloaded into `cache_dir`."""
     return _read_set(_CIFAR100, root, cache_dir)
 
 
 def _read_set(
     layout: _Layout, root: Location | None, cache: Location | None
-) -> tuple[Images, Images]:
+) -> tuple[Dataset, Dataset]:
     if root is None:
         folder = downloaded(layout.name, layout.folder, cache)
     else:
@@ -81,7 +81,7 @@ def _read_set(
 
     (classes,) = load(layout.meta, f"{layout.label_key}_names")
 
-    def split(names: tuple[str, ...]) -> Images:
+    def split(names: tuple[str, ...]) -> Dataset:
         rows, labels = zip(*(load(n, "data", f"{layout.label_key}s") for n in names), strict=True)
         planes = np.concatenate(rows).reshape(-1, 3, 32, 32)
         return from_arrays(planes.transpose(0, 2, 3, 1), np.concatenate(labels), classes)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import cast
 
 from cltoolkit.base.errors import InputError, suggestion, whole_number
-from cltoolkit.data.file_lists import file_list
-from cltoolkit.data.file_source import FileSource
-from cltoolkit.data.folders import Location
-from cltoolkit.data.images import Images, grouped
+from cltoolkit.data.dataset import Dataset, grouped
+from cltoolkit.data.formats.file_lists import file_list
+from cltoolkit.data.formats.folders import Location
+from cltoolkit.data.formats.image_files import ImageFiles
 from cltoolkit.data.published.roots import given
 
 _IMAGES = "core50_128x128"
@@ -39,7 +39,7 @@ def core50(
     *,
     skip_bad: bool = False,
     cache_dir: Location | None = None,
-) -> tuple[list[Callable[[], Images]], Images]:
+) -> tuple[list[Callable[[], Dataset]], Dataset]:
     """A builder for each training batch of `scenario`, in the order of `run`, and the test set.
 
     A batch's list is read when its builder is called. Labels are the lists' own, of 50 objects.
@@ -75,16 +75,16 @@ def _lists(folder: Path, scenario: str, run: int) -> list[Path]:
     return paths
 
 
-def _object_names(test: Images) -> tuple[str, ...]:
+def _object_names(test: Dataset) -> tuple[str, ...]:
     """Each label's object, from its paths: NC numbers the objects in the order of their arrival."""
-    source = cast(FileSource, test.sources[0])
+    source = cast(ImageFiles, test.sources[0])
     names = test.classes
     for label, where in grouped(test.targets):
         names[label] = _NAME_OF.get(source.path(test.rows[where[0]]).parent.name, names[label])
     return tuple(names)
 
 
-def _batch(read: Callable[[Path], Images], path: Path, names: tuple[str, ...]) -> Images:
+def _batch(read: Callable[[Path], Dataset], path: Path, names: tuple[str, ...]) -> Dataset:
     batch = read(path)
     if batch.targets.max() >= len(names):
         raise InputError(

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.file_lists import spot_check
-from cltoolkit.data.folders import Location, from_files
-from cltoolkit.data.images import Images
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.formats.file_lists import spot_check
+from cltoolkit.data.formats.folders import Location, from_files
 from cltoolkit.data.published.roots import given, inner_or_own, read_text
 
 _FOLDER = "CUB_200_2011"
@@ -25,7 +25,7 @@ class _Row(NamedTuple):
 
 def cub200(
     root: Location, *, skip_bad: bool = False, cache_dir: Location | None = None
-) -> tuple[Images, Images]:
+) -> tuple[Dataset, Dataset]:
     """The makers' split. Labels follow classes.txt, but start at 0 where its ids start at 1."""
     folder = inner_or_own(given(root, "CUB-200-2011"), _FOLDER)
     for part in _PARTS:
@@ -40,7 +40,7 @@ def cub200(
     class_of = _column(folder / "image_class_labels.txt", paths, classes, "an id in classes.txt")
     split_of = _column(folder / "train_test_split.txt", paths, (_TRAIN, _TEST), "0 or 1")
 
-    def read(split: str) -> Images:
+    def read(split: str) -> Dataset:
         ids = [image_id for image_id in paths if split_of[image_id] == split]
         if not ids:
             raise InputError(f"{folder / 'train_test_split.txt'} marks no image {split}. {_REMEDY}")

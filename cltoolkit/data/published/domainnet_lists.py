@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import cast
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.file_lists import file_list
-from cltoolkit.data.file_source import FileSource
-from cltoolkit.data.folders import Location
-from cltoolkit.data.images import Images, grouped, join
+from cltoolkit.data.dataset import Dataset, grouped, join
+from cltoolkit.data.formats.file_lists import file_list
+from cltoolkit.data.formats.folders import Location
+from cltoolkit.data.formats.image_files import ImageFiles
 from cltoolkit.data.published.roots import given, inner_or_own
 
 _DOMAINS = ("clipart", "infograph", "painting", "quickdraw", "real", "sketch")
@@ -17,7 +17,7 @@ _REMEDY = "Take all twelve lists from one version of DomainNet."
 
 def domainnet(
     root: Location, *, skip_bad: bool = False, cache_dir: Location | None = None
-) -> tuple[Images, Images]:
+) -> tuple[Dataset, Dataset]:
     """All six domains together."""
     trains, tests = domainnet_by_domain(root, skip_bad=skip_bad, cache_dir=cache_dir)
     return join(trains), join(tests)
@@ -25,7 +25,7 @@ def domainnet(
 
 def domainnet_by_domain(
     root: Location, *, skip_bad: bool = False, cache_dir: Location | None = None
-) -> tuple[list[Images], list[Images]]:
+) -> tuple[list[Dataset], list[Dataset]]:
     """The training sets and the test sets of the domains, in alphabetical order.
 
     Labels are the lists' own. Numbering each domain's folders would give others: the lists do not
@@ -56,11 +56,11 @@ def _find_list(folder: Path, domain: str, split: str) -> Path:
     return path
 
 
-def _class_names(listed: dict[Path, Images]) -> tuple[str, ...]:
+def _class_names(listed: dict[Path, Dataset]) -> tuple[str, ...]:
     """Each label's class folder, from all of the lists, since one list may lack a class."""
     found: dict[int, tuple[str, Path]] = {}
     for path, images in listed.items():
-        source = cast(FileSource, images.sources[0])
+        source = cast(ImageFiles, images.sources[0])
         for label, where in grouped(images.targets):
             name = source.path(images.rows[where[0]]).parent.name
             first_name, first_path = found.setdefault(label, (name, path))

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.adapters import from_arrays
-from cltoolkit.data.folders import Location
-from cltoolkit.data.images import Images
+from cltoolkit.data.convert import from_arrays
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.formats.folders import Location
 from cltoolkit.data.published.roots import downloaded, given
 
 _CLASSES = {
@@ -31,19 +31,21 @@ _UINT8 = 8
 _REMEDY = "Copy it again or, if it is in the cache, delete its folder."
 
 
-def mnist(root: Location | None = None, cache_dir: Location | None = None) -> tuple[Images, Images]:
+def mnist(
+    root: Location | None = None, cache_dir: Location | None = None
+) -> tuple[Dataset, Dataset]:
     """MNIST (LeCun, Cortes and Burges), from `root` or else downloaded into `cache_dir`."""
     return _read_set("MNIST", root, cache_dir)
 
 
 def fashion_mnist(
     root: Location | None = None, cache_dir: Location | None = None
-) -> tuple[Images, Images]:
+) -> tuple[Dataset, Dataset]:
     """Fashion-MNIST (Zalando Research), from `root` or else downloaded into `cache_dir`."""
     return _read_set("FashionMNIST", root, cache_dir)
 
 
-def fashion_mnist_sample() -> tuple[Images, Images]:
+def fashion_mnist_sample() -> tuple[Dataset, Dataset]:
     """A small dataset that comes with the package, for trying things with no download.
 
     Returns:
@@ -53,7 +55,7 @@ def fashion_mnist_sample() -> tuple[Images, Images]:
     return fashion_mnist(Path(__file__).with_name("sample"))
 
 
-def _read_set(name: str, root: Location | None, cache: Location | None) -> tuple[Images, Images]:
+def _read_set(name: str, root: Location | None, cache: Location | None) -> tuple[Dataset, Dataset]:
     folder = downloaded(name, name, cache) if root is None else given(root, name)
     homes = [folder / name / "raw", folder / "raw", folder / name, folder]
     home = next((home for home in homes if any(home.glob("*idx?-ubyte*"))), folder)
@@ -66,7 +68,7 @@ def _read_set(name: str, root: Location | None, cache: Location | None) -> tuple
     return train, test
 
 
-def _read_split(folder: Path, split: str, classes: tuple[str, ...]) -> Images:
+def _read_split(folder: Path, split: str, classes: tuple[str, ...]) -> Dataset:
     image_file = _find(folder, f"{split}-images", 3)
     label_file = _find(folder, f"{split}-labels", 1)
     pixels = _read_idx(image_file, 3)

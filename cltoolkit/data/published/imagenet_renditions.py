@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.folders import Location, from_files
-from cltoolkit.data.images import Images
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.formats.folders import Location, from_files
 from cltoolkit.data.published.imagenets import in_class_folders, wnid_folders
 from cltoolkit.data.published.roots import given, inner_or_own
 from cltoolkit.data.published.splits import hold_out
@@ -21,11 +21,11 @@ _SPLIT_SEED = 0  # never the run's seed: all runs must be tested on the same ima
 
 def imagenet_r(
     root: Location, *, skip_bad: bool = False, cache_dir: Location | None = None
-) -> tuple[Images, Images]:
+) -> tuple[Dataset, Dataset]:
     """A copy's own `train` and `test` folders, or else a fixed fifth of each class held out."""
     folder = inner_or_own(given(root, "ImageNet-R"), "imagenet-r")
 
-    def read(place: Path, wnids: list[str]) -> Images:
+    def read(place: Path, wnids: list[str]) -> Dataset:
         label_of = {wnid: label for label, wnid in enumerate(wnids)}
         listing = in_class_folders(place, wnids)
         names = [name for name, _ in listing]

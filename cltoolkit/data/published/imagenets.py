@@ -16,8 +16,8 @@ import numpy as np
 
 from cltoolkit.base import heartbeat
 from cltoolkit.base.errors import InputError, whole_number
-from cltoolkit.data.folders import SUFFIXES, Location, from_files, image_names, subfolders
-from cltoolkit.data.images import Images
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.formats.folders import SUFFIXES, Location, from_files, image_names, subfolders
 from cltoolkit.data.published.roots import given, read_text
 
 _WNID = re.compile(r"n\d{8}")
@@ -36,7 +36,7 @@ def imagenet(
     *,
     skip_bad: bool = False,
     cache_dir: Location | None = None,
-) -> tuple[Images, Images]:
+) -> tuple[Dataset, Dataset]:
     """The first `classes` of ImageNet's WNIDs in sorted order. (Papers differ in which 100.)"""
     classes = whole_number("classes", classes, 1)
     folder = _folder_with_train(given(root, "ImageNet"), _KAGGLE_IMAGES)
@@ -52,7 +52,7 @@ def imagenet(
 
 def tiny_imagenet(
     root: Location, *, skip_bad: bool = False, cache_dir: Location | None = None
-) -> tuple[Images, Images]:
+) -> tuple[Dataset, Dataset]:
     """Tiny ImageNet, with its classes in the sorted order of their WNIDs."""
     folder = _folder_with_train(given(root, "Tiny ImageNet"), "tiny-imagenet-200")
     wnids = set(wnid_folders(folder / "train"))
@@ -88,10 +88,10 @@ def _splits(
     read_labels: Callable[[], _Listing],
     skip_bad: bool,
     cache_dir: Location | None,
-) -> tuple[Images, Images]:
+) -> tuple[Dataset, Dataset]:
     label_of = {wnid: label for label, wnid in enumerate(wnids)}
 
-    def images(root: Path, listing: _Listing) -> Images:
+    def images(root: Path, listing: _Listing) -> Dataset:
         names = [name for name, _ in listing]
         labels = np.array([label_of[wnid] for _, wnid in listing])
         return from_files(root, names, labels, wnids, skip_bad=skip_bad, cache_dir=cache_dir)

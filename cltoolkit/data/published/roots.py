@@ -12,7 +12,7 @@ from pathlib import Path
 from cltoolkit.base import files, heartbeat
 from cltoolkit.base.console import log
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.folders import Location, subfolders
+from cltoolkit.data.formats.folders import Location, subfolders
 
 STALL_SECONDS = 30
 

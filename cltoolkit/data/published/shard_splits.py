@@ -8,14 +8,14 @@ from pathlib import Path
 
 from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.adapters import match_classes
-from cltoolkit.data.folders import Location
-from cltoolkit.data.images import Images
+from cltoolkit.data.convert import match_classes
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.formats.folders import Location
+from cltoolkit.data.formats.shard_index import Unlabelled
+from cltoolkit.data.formats.shards import index_folder, is_shard, refuse_if_vanished
+from cltoolkit.data.formats.stores import from_store
 from cltoolkit.data.published.roots import given
 from cltoolkit.data.published.splits import check_fraction, hold_out
-from cltoolkit.data.shard_index import Unlabelled
-from cltoolkit.data.shards import index_folder, is_shard, refuse_if_vanished
-from cltoolkit.data.store_source import from_store
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -26,10 +26,10 @@ _SPLITS = {
 
 def shard_splits(
     root: Location,
-    read: Callable[[list[Path]], Images],
+    read: Callable[[list[Path]], Dataset],
     suffixes: tuple[str, ...],
     cache_dir: Location | None,
-) -> tuple[Images, Images]:
+) -> tuple[Dataset, Dataset]:
     """The shards with `train` in their path, and those with `test` or else `val`."""
     folder = given(root, "the shards")
     shards = _find(folder, suffixes)
@@ -58,7 +58,7 @@ def shard_splits(
 
 def store_splits(
     root: Location, test: Location | None, test_fraction: float, seed: int
-) -> tuple[Images, Images]:
+) -> tuple[Dataset, Dataset]:
     """The store `root`, and the store `test` or else the share that `folder_splits` holds out."""
     train = from_store(root)
     if test is not None:
@@ -68,7 +68,7 @@ def store_splits(
     return hold_out(train, test_fraction, seed, Path(root))
 
 
-def _matched(train: Images, test: Images, where: str) -> tuple[Images, Images]:
+def _matched(train: Dataset, test: Dataset, where: str) -> tuple[Dataset, Dataset]:
     if (train.names is None) != (test.names is None):
         raise InputError(
             f"Of the training data and {where}, one has names for its classes and the other only "

@@ -12,11 +12,11 @@ import numpy as np
 from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
-from cltoolkit.data.adapters import match_classes
-from cltoolkit.data.file_lists import file_list
-from cltoolkit.data.file_source import FileSource
-from cltoolkit.data.folders import Location, below_wrappers, image_folder, subfolders
-from cltoolkit.data.images import Images, grouped
+from cltoolkit.data.convert import match_classes
+from cltoolkit.data.dataset import Dataset, grouped
+from cltoolkit.data.formats.file_lists import file_list
+from cltoolkit.data.formats.folders import Location, below_wrappers, image_folder, subfolders
+from cltoolkit.data.formats.image_files import ImageFiles
 from cltoolkit.data.overlap import refuse_overlap
 from cltoolkit.data.published.roots import given
 
@@ -33,7 +33,7 @@ def folder_splits(
     grey: bool = False,
     skip_bad: bool = False,
     cache_dir: Location | None = None,
-) -> tuple[Images, Images]:
+) -> tuple[Dataset, Dataset]:
     """A training set and a test set from class folders, with classes matched by name.
 
     Args:
@@ -52,7 +52,7 @@ def folder_splits(
     """
     check_fraction(test_fraction)
     folder = given(root, "the class folders, or train and test")
-    read: Callable[[Path], Images] = partial(
+    read: Callable[[Path], Dataset] = partial(
         image_folder, nested=nested, grey=grey, skip_bad=skip_bad, cache_dir=cache_dir
     )
     train_folder, test_folder = _find_class_folders(folder)
@@ -70,7 +70,7 @@ def list_splits(
     grey: bool = False,
     skip_bad: bool = False,
     cache_dir: Location | None = None,
-) -> tuple[Images, Images]:
+) -> tuple[Dataset, Dataset]:
     """The images of two file lists. Where labels are names, classes are matched by name."""
     train, test = (
         file_list(path, root, grey=grey, skip_bad=skip_bad, cache_dir=cache_dir)
@@ -143,9 +143,9 @@ def check_fraction(test_fraction: float) -> None:
         raise InputError(f"test_fraction is {test_fraction}. It must lie between 0 and 1, as 0.2.")
 
 
-def hold_out(images: Images, fraction: float, seed: int, folder: Path) -> tuple[Images, Images]:
+def hold_out(images: Dataset, fraction: float, seed: int, folder: Path) -> tuple[Dataset, Dataset]:
     """Each class's share, drawn by file name: a new file moves at most one other across."""
-    source = cast(FileSource, images.sources[0])
+    source = cast(ImageFiles, images.sources[0])
     keys = np.array([key_of("hold out", seed, source.name(row)) for row in images.rows])
     in_test = np.zeros(len(images), bool)
     untested = []

@@ -1,0 +1,1 @@
+"""Transforms: reading them, translating them for the kernels, and running those."""

@@ -1,0 +1,66 @@
+"""The pipelines of a loader's groups, and their arrays for the kernels."""
+
+from typing import Any
+
+import numpy as np
+
+from cltoolkit.augment.kernels import geometry
+from cltoolkit.augment.transforms import Transforms
+from cltoolkit.augment.translation import translate
+from cltoolkit.base.errors import InputError
+from cltoolkit.data.user_code.seeding import Generators
+
+
+class Pipelines:
+    def __init__(self, transform: Transforms) -> None:
+        transforms: list[Any] = (
+            list(transform) if isinstance(transform, list | tuple) else [transform]
+        )
+        if not transforms:
+            raise InputError("transform is an empty list. Give one per group, or None.")
+        self.each = [translate(one) for one in transforms]
+        self.reason = next((one.reason for one in self.each if one.reason), None)
+        if len({one.is_float for one in self.each if not one.reason}) > 1:
+            raise InputError(
+                "One group's transform gives uint8 and another's gives floats, so they cannot "
+                "share a batch. End both with the same conversion."
+            )
+        self.is_float = self.each[0].is_float
+        self.erases = any(one.erased for one in self.each)
+        self.has_noise = any(one.has_noise for one in self.each)
+        self.resamples = any(stage.resized for one in self.each for stage in one.stages)
+        self.channels = max(one.channels for one in self.each)
+        self.stages = max(len(one.stages) for one in self.each)
+        self.operations = self._operations()
+        normalisation = [(one.scale, one.shift, one.erase_value) for one in self.each]
+        self.normalisation = np.array(normalisation, np.float32)  # [pipelines, 3, channel]
+
+    def _operations(self) -> np.ndarray:
+        """[stages, pipelines, operations, OPERATION_LENGTH].
+
+        An operation's draws come from its number, which runs on through its pipeline's stages.
+        Erasing is done as the floats are written, so always in the last stage.
+        """
+        longest = max(sum(len(stage.operations) for stage in one.stages) for one in self.each)
+        table = np.zeros((self.stages, len(self.each), longest, geometry.OPERATION_LENGTH))
+        for place, one in enumerate(self.each):
+            staged = [
+                (-1 if operation[0] == geometry.ERASE else stage_number, operation)
+                for stage_number, stage in enumerate(one.stages)
+                for operation in stage.operations
+            ]
+            for number, (stage_number, operation) in enumerate(staged):
+                table[stage_number, place, number, : len(operation)] = operation
+        return table
+
+    @property
+    def generators(self) -> Generators:
+        return {
+            f"{place}{path}": generator
+            for place, one in enumerate(self.each)
+            for path, generator in one.generators.items()
+        }
+
+    def of_groups(self, groups: np.ndarray) -> np.ndarray:
+        """Each row's pipeline. Groups past the end of the list share the last."""
+        return np.minimum(groups, len(self.each) - 1)

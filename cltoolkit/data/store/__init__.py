@@ -1,0 +1,1 @@
+"""The store: many images packed into a few memory-mapped files."""

@@ -1,0 +1,1 @@
+"""Running users' datasets and transforms under the contract of docs/own-data.md."""

@@ -1,0 +1,1 @@
+"""The `ffcv` backend. No other folder of the loader imports FFCV."""

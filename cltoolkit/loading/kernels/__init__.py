@@ -1,8 +1,0 @@
-"""The numba kernels.
-
-`geometry` draws each sample's crop, `render` makes its pixels, and `calls` runs effects on them.
-"""
-
-from cltoolkit.loading.kernels.byte_arrays import guard_compiles
-
-guard_compiles()

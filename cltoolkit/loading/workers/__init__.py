@@ -1,0 +1,1 @@
+"""The `torch` backend: worker processes that run users' datasets and transforms."""
