@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from cltoolkit.base.errors import InputError, Interrupted
     from cltoolkit.benchmarks import enable_ffcv
     from cltoolkit.launchers import submit
-    from cltoolkit.loading import Batch, Loader, make_loader
+    from cltoolkit.loading import Batch, EmptySafeCollate, Loader, make_loader
     from cltoolkit.recording.own_loop import Throughput
     from cltoolkit.recording.preemption import stop_requested
-    from cltoolkit.sampling import DistributedGroupSampler, EmptySafeCollate
+    from cltoolkit.sampling import DistributedGroupSampler
     from cltoolkit.training import Results, Trainer
 
 __version__ = VERSION
@@ -46,7 +46,7 @@ __all__ = [
 _HOMES = {
     "Batch": "loading",
     "DistributedGroupSampler": "sampling",
-    "EmptySafeCollate": "sampling",
+    "EmptySafeCollate": "loading",
     "InputError": "base.errors",
     "Interrupted": "base.errors",
     "Loader": "loading",

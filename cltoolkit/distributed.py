@@ -24,7 +24,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from cltoolkit.base import heartbeat, ranks
+from cltoolkit.base import heartbeat, ranks, stopping
 from cltoolkit.base.console import log, say, warn_once
 from cltoolkit.base.errors import InputError, Interrupted
 
@@ -421,15 +421,18 @@ def once(name: str, work: Callable[[], Value]) -> Value:
         except Exception as error:
             store.set(key, json.dumps({"error": str(error)}))
             raise
+        except stopping.StopRequested:
+            store.set(key, json.dumps({}))
+            raise
         store.set(key, json.dumps({"result": result}))
         return result
     while not store.check([key]):
-        heartbeat.beat()
+        stopping.check()
         time.sleep(0.02)
     outcome = json.loads(store.get(key))
     if "error" in outcome:
         raise InputError(outcome["error"])
-    return outcome["result"]
+    return outcome["result"] if outcome else work()  # a signal has stopped the first rank
 
 
 def means(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

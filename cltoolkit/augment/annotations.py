@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils._pytree import tree_leaves
 
-from cltoolkit.augment.transforms import CONVERSIONS, as_tensor, describe, name_of
+from cltoolkit.augment.transforms import CONVERSIONS, describe, name_of
 from cltoolkit.base.errors import InputError
+from cltoolkit.data import fields
 from cltoolkit.data.images import forms
 from cltoolkit.data.images.decoding import as_pixels
+from cltoolkit.data.images.forms import as_tensor
 
 # Steps of torchvision's first version that leave every pixel in its place.
 _IN_PLACE = CONVERSIONS | {
@@ -29,7 +30,7 @@ def moves_with_image(target: Any) -> bool:
         return False
     tv_tensors = sys.modules.get("torchvision.tv_tensors")
     kinds = Image.Image if tv_tensors is None else Image.Image | tv_tensors.TVTensor
-    return any(isinstance(leaf, kinds) for leaf in tree_leaves(target))
+    return any(isinstance(leaf, kinds) for leaf in fields.leaves(target))
 
 
 def run_together(steps: Sequence[Any], x: Any, target: Any) -> tuple[Any, Any]:

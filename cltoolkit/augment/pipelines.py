@@ -1,18 +1,37 @@
 """The pipelines of a loader's groups, and their arrays for the kernels."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from cltoolkit.augment.kernels import geometry
-from cltoolkit.augment.transforms import Transforms
+from cltoolkit.augment.transforms import Transforms, has_own_code
 from cltoolkit.augment.translation import translate
 from cltoolkit.base.errors import InputError
+from cltoolkit.data.collate import Collate
 from cltoolkit.data.user_code.seeding import Generators
+
+CollateFunction = Callable[[list[Any]], Any]
 
 
 class Pipelines:
-    def __init__(self, transform: Transforms) -> None:
+    """All that happens to samples on their way into a batch: a transform for each group, a collate.
+
+    With `keeps_rows`, a collate_fn must give one row for each sample, in their order.
+    """
+
+    def __init__(
+        self,
+        transform: Transforms,
+        collate_fn: CollateFunction | None = None,
+        keeps_rows: bool = False,
+    ) -> None:
+        if not (collate_fn is None or callable(collate_fn)):
+            raise InputError(f"collate_fn is {collate_fn!r}. Pass a function of a list of samples.")
+        self.collate = Collate() if collate_fn is None else collate_fn
+        self.has_own_collate = type(self.collate) is not Collate
+        self.keeps_rows = keeps_rows
         transforms: list[Any] = (
             list(transform) if isinstance(transform, list | tuple) else [transform]
         )
@@ -54,6 +73,20 @@ class Pipelines:
         return table
 
     @property
+    def only_stacks(self) -> bool:
+        """Whether a batch of images is just their stack."""
+        collate: Any = self.collate
+        return not self.has_own_collate and collate.x is None and collate.y is None
+
+    @property
+    def has_own_code(self) -> bool:
+        return self.has_own_collate or any(has_own_code(one.steps) for one in self.each)
+
+    @property
+    def users_objects(self) -> list[Any]:
+        return [self.collate, *(step for one in self.each for step in one.steps)]
+
+    @property
     def generators(self) -> Generators:
         return {
             f"{place}{path}": generator
@@ -64,3 +97,6 @@ class Pipelines:
     def of_groups(self, groups: np.ndarray) -> np.ndarray:
         """Each row's pipeline. Groups past the end of the list share the last."""
         return np.minimum(groups, len(self.each) - 1)
+
+
+UNTRANSFORMED = Pipelines(None)

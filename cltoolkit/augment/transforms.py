@@ -1,28 +1,27 @@
 """Reading and running users' torchvision transforms, v1 or v2."""
 
+import copy
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils._pytree import tree_leaves
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.base.keys import key_of
-from cltoolkit.data.convert import pil_sources
+from cltoolkit.data import digests
 from cltoolkit.data.dataset import Dataset
-from cltoolkit.data.formats.torch_datasets import TorchDataset
 from cltoolkit.data.images import forms
-from cltoolkit.data.images.decoding import pixels_of
-from cltoolkit.data.images.forms import Form
+from cltoolkit.data.images.decoding import ImageFile, pixels_of
+from cltoolkit.data.images.forms import Form, as_tensor
 from cltoolkit.data.images.records import ImageRecord
-from cltoolkit.data.source import Sample
-from cltoolkit.data.user_code.seeding import generators_of, next_draws, seeded
+from cltoolkit.data.user_code import isolation
+from cltoolkit.data.user_code.samples import require_input, with_record
+from cltoolkit.data.user_code.seeding import draws_in, generators_of, seeded
 
+Value = TypeVar("Value")
 Transform = Callable[[Any], Any]
 Transforms = Transform | Sequence[Transform | None] | None  # a list has one for each group
 
@@ -71,7 +70,11 @@ def library_name(step: Any) -> str | None:
 
 
 def has_own_code(steps: Sequence[Any]) -> bool:
-    return any(name_of(step) in (None, "Lambda") for step in steps)
+    """Whether any step, or one inside it, is neither torchvision's nor timm's."""
+    return any(
+        library_name(step) in (None, "Lambda") or has_own_code(getattr(step, "transforms", ()))
+        for step in steps
+    )
 
 
 def steps_of(transform: Transform | None) -> list[Any]:
@@ -123,6 +126,11 @@ def run(steps: Sequence[Any], x: Any) -> Any:
     return x
 
 
+def tried(steps: Sequence[Any], trial: Callable[[], Value]) -> Value:
+    """Return the result of a trial of `steps`, which leaves no trace in steps of the user's own."""
+    return isolation.call(trial) if has_own_code(steps) else trial()
+
+
 class PixelSteps:
     """Runs steps on uint8 [height, width, channels], in a form that they take.
 
@@ -136,23 +144,26 @@ class PixelSteps:
 
     def __call__(self, pixels: np.ndarray, given: Form | None) -> Any:
         """`given` is the form in which the user's dataset gave the image."""
-        form = self._chosen.get(given) or self._choose(pixels, given)
-        return as_tensor(run(self.steps, form(pixels)))
+        return as_tensor(run(self.steps, self.form_for(pixels, given)(pixels)))
+
+    def form_for(self, pixels: np.ndarray, given: Form | None) -> Form:
+        """Once, not for each sample: a second try after a failure would favour other draws."""
+        if given not in self._chosen:
+            self._chosen[given] = tried(self.steps, partial(self._choose, pixels, given))
+        return self._chosen[given]
 
     def _choose(self, pixels: np.ndarray, given: Form | None) -> Form:
-        """Once, not for each sample: a second try after a failure would favour other draws."""
         usual = forms.tensor if self._conversion in _TENSORS_ONLY else forms.pil
         first = given if given and self._depends_on_form(pixels, given) else usual
         for form in dict.fromkeys([first, usual, forms.pil, forms.tensor, forms.array]):
             if not any(self._failures(pixels, form)):
-                self._chosen[given] = form
                 return form
         return given or usual  # whose error the user should see
 
     def _depends_on_form(self, pixels: np.ndarray, given: Form) -> bool:
         """Whether code of the user's must see the image as the dataset gave it."""
-        if not has_own_code(self.steps):  # torchvision's steps do the same to any form they take
-            return False
+        if all(name_of(step) not in (None, "Lambda") for step in self.steps):
+            return False  # torchvision's steps do the same to any form they take
         starts_with_stock = name_of(self.steps[0]) not in (None, "Lambda", *CONVERSIONS)
         if starts_with_stock and given in (forms.array, forms.plane):  # it would pass an array by
             return False
@@ -171,14 +182,6 @@ class PixelSteps:
                 yield True
             else:
                 yield False
-
-
-def as_tensor(x: Any) -> Any:
-    """A PIL image as floats in [0, 1], an image tensor as a plain one, and all else as it is."""
-    if isinstance(x, Image.Image):
-        pixels = np.array(x if x.mode == "L" else x.convert("RGB")).reshape(x.height, x.width, -1)
-        return torch.from_numpy(pixels).permute(2, 0, 1) / 255
-    return x.as_subclass(torch.Tensor) if isinstance(x, torch.Tensor) else x
 
 
 def without_augmentation(transform: Transform | None, examples: Dataset | None) -> Transform | None:
@@ -259,46 +262,29 @@ def describe(step: Any) -> str:
 
 
 def run_on_first(steps: Sequence[Any], examples: Dataset) -> Any:
-    """The first of `examples` after `steps`. This leaves the random generators as they were."""
+    """Return an example after `steps`. This leaves them, and the generators, as they were."""
+    run_once = _runner(steps, examples)
     with seeded(0, generators_of(steps)):
-        return _runner(steps, examples)()
+        return tried(steps, run_once)
 
 
 def _runner(steps: Sequence[Any], examples: Dataset) -> Callable[[], Any]:
-    """A function that runs `steps` on the first of `examples`."""
-    source = examples.sources[examples.source_of[0]]
-    with source.borrowed() if isinstance(source, TorchDataset) else nullcontext():
-        found = source.sample(examples.rows[0])
-    sample = forms.as_record(found.x) if isinstance(found, Sample) else found
-    if not isinstance(sample, ImageRecord):
-        return lambda: as_tensor(run(steps, _fresh(found[0])))
-    form = forms.pil if source in pil_sources else forms.form_of(sample)
-    return partial(PixelSteps(steps), pixels_of(sample), form)
-
-
-def _fresh(x: Any) -> Any:
-    return x.clone() if isinstance(x, torch.Tensor) else x  # a step may work in place
+    """Return a function that runs `steps` on one of `examples`."""
+    sample = with_record(require_input(examples.example_sample()))
+    if isinstance(sample.x, ImageFile | ImageRecord):
+        return partial(PixelSteps(steps), pixels_of(sample.x), sample.form)
+    return lambda: as_tensor(run(steps, copy.deepcopy(sample.x)))  # a step may work in place
 
 
 def _draws_at_random(steps: list[Any], examples: Dataset) -> bool:
     run_once = _runner(steps, examples)
     own = generators_of(steps)
-    results = set()
-    for key in range(_TRIALS):
-        with seeded(key):
-            untouched = next_draws()
-        with seeded(key, own):
-            results.add(key_of_tensors(run_once()))
-            if next_draws() != untouched:
-                return True
-    return len(results) > 1
 
+    def trial() -> bool:
+        with seeded(0, own):
+            run_once()  # which chooses the image's form
+            results = [draws_in(run_once, key, own) for key in range(_TRIALS)]
+        differs = len({digests.of_value(result) for result, _ in results}) > 1
+        return differs or any(has_drawn for _, has_drawn in results)
 
-def key_of_tensors(value: Any) -> int:
-    """A key of the tensors and arrays in `value`."""
-    leaves = [
-        leaf.detach().double().numpy() if isinstance(leaf, torch.Tensor) else leaf
-        for leaf in tree_leaves(value)
-        if isinstance(leaf, np.ndarray) or getattr(leaf, "layout", None) is torch.strided
-    ]
-    return key_of(*(leaf for leaf in leaves if leaf.dtype != object))
+    return tried(steps, trial)

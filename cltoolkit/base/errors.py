@@ -5,7 +5,8 @@ import math
 import numbers
 import operator
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -31,6 +32,15 @@ class Interrupted(SystemExit):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Interrupted, (self.signal, self.step)
+
+
+@contextmanager
+def explained(problem: str, remedy: str) -> Iterator[None]:
+    """Turn an OSError into an InputError that says `problem: the system's reason. remedy`."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{problem}: {error.strerror or error}. {remedy}") from None
 
 
 def is_echo(error: BaseException) -> bool:

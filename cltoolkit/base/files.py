@@ -17,9 +17,10 @@ from typing import BinaryIO
 import platformdirs
 import xxhash
 
-from cltoolkit.base import heartbeat, leases, mounts
+from cltoolkit.base import leases, mounts, stopping
 from cltoolkit.base.errors import InputError
 
+_BLOCK_BYTES = 2**22
 _PARTIAL = ".partial"
 _ABANDONED_SECONDS = 3600  # without a write, after which another node's partial file is dead
 
@@ -55,6 +56,18 @@ def write_text(path: Path, text: str) -> None:
     """Write `text` through `replacing`."""
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def checksum_of(path: Path, copy_to: BinaryIO | None = None) -> str:
+    """Return the XXH3 checksum of a file, in hexadecimal."""
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            digest.update(block)
+            if copy_to is not None:
+                copy_to.write(block)
+            stopping.check()
+    return digest.hexdigest()
 
 
 def remove_partial_files(folder: Path) -> None:
@@ -102,7 +115,7 @@ def locked(path: Path, patience: float = float("inf")) -> Iterator[None]:
         while not _take(file, path):
             if time.monotonic() >= deadline:
                 raise TimeoutError(path)
-            heartbeat.beat()
+            stopping.check()
             time.sleep(0.05)
         is_local = mounts.node_local_locks(path.parent) is not None
         with leases.leased(Path(f"{path}.lease"), deadline) if is_local else nullcontext():

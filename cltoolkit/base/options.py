@@ -37,6 +37,7 @@ class LoaderOptions(Section):
     torch_threads: Count | None = None
     cache_dir: PathText | None = None
     stage_dir: PathText | None = None
+    download_gigabytes: Positive | None = None
     store: Literal["auto", "jpeg", "raw"] = "auto"
     max_side: Count | None = None
     resident_megabytes: Natural = 1024
@@ -64,6 +65,7 @@ class TrainOptions(Section):
     epochs: Count = 1
     steps: Count | None = None
     tokens: Count | None = None
+    drop_last: bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     tf32: bool | None = None

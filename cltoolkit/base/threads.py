@@ -5,17 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+Row = TypeVar("Row")
 Value = TypeVar("Value")
 
 _AHEAD_PER_THREAD = 4
 
 
-def in_order(work: Callable[[int], Value], rows: Iterable[int], threads: int) -> Iterator[Value]:
-    """`map`, with only a few results waiting in memory.
-
-    A single thread is the caller's own, since a dataset's handle, such as sqlite's, may be tied
-    to the thread that opened it.
-    """
+def in_order(work: Callable[[Row], Value], rows: Iterable[Row], threads: int) -> Iterator[Value]:
+    """`map` on threads, with only a few results waiting in memory. The caller reads `rows`."""
     if threads == 1:
         yield from map(work, rows)
         return

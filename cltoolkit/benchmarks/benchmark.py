@@ -13,7 +13,8 @@ from cltoolkit.base.keys import key_of
 from cltoolkit.base.options import LoaderOptions
 from cltoolkit.benchmarks.stream import Experience, Stream
 from cltoolkit.data.convert import as_dataset
-from cltoolkit.data.dataset import Dataset, grouped
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.index import grouped
 from cltoolkit.loading.ffcv.setup import NO_SETUP, FfcvSetup
 from cltoolkit.sampling.permutation import shuffled
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -13,8 +12,10 @@ from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.benchmarks.benchmark import Benchmark, permutation, transforms_for
 from cltoolkit.benchmarks.labels import ids_of, name_of_label, numbered_from_zero, places_of_ids
 from cltoolkit.benchmarks.stream import Experience, Stream
-from cltoolkit.data.convert import as_dataset, match_classes
-from cltoolkit.data.dataset import Dataset, grouped
+from cltoolkit.data.class_names import match_classes
+from cltoolkit.data.convert import as_dataset
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.index import grouped
 from cltoolkit.data.overlap import refuse_overlap
 
 ClassOrder = Literal["sorted", "random", "pycil"] | Sequence[int]
@@ -275,10 +276,7 @@ def _in_order_of_coming(
     old_labels = np.concatenate([coming, np.setdiff1d(np.arange(count), coming)])
     new_label = np.argsort(old_labels)
     names = tuple(name_of_label(train, label) for label in old_labels.tolist())
-    train, test = (
-        replace(split, known_targets=new_label[split.targets], names=names)
-        for split in (train, test)
-    )
+    train, test = (split.with_labels(new_label[split.targets], names) for split in (train, test))
     return train, test, [new_label[labels] for labels in sets], old_labels.tolist()
 
 

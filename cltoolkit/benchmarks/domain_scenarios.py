@@ -13,7 +13,7 @@ from cltoolkit.benchmarks.benchmark import Benchmark, permutation, transforms_fo
 from cltoolkit.benchmarks.class_scenarios import head_width, splits
 from cltoolkit.benchmarks.stream import Experience, Stream
 from cltoolkit.data.dataset import Dataset
-from cltoolkit.data.source import ImageArray
+from cltoolkit.data.formats.arrays import ImageArray
 
 _ROTATION_BLOCK = 4096
 

@@ -1,7 +1,6 @@
 """Labels across a benchmark: none of them is a catalogue's id."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 
@@ -41,8 +40,7 @@ def numbered_from_zero(train: Dataset, test: Dataset) -> tuple[Dataset, Dataset]
     say(f"Labels such as {ids[-1]} are ids, so the {len(ids)} classes are numbered from 0.")
     names = _Ids(map(str, ids.tolist()))
     train, test = (
-        replace(split, known_targets=np.searchsorted(ids, split.targets), names=names)
-        for split in (train, test)
+        split.with_labels(np.searchsorted(ids, split.targets), names) for split in (train, test)
     )
     return train, test
 

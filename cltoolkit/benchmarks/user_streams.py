@@ -15,12 +15,14 @@ from cltoolkit.benchmarks.benchmark import Benchmark, transforms_for
 from cltoolkit.benchmarks.labels import refuse_ids
 from cltoolkit.benchmarks.stream import Experience, Stream
 from cltoolkit.data.class_names import ClassNames
-from cltoolkit.data.convert import as_dataset, from_arrays, is_list_of_datasets
+from cltoolkit.data.convert import as_dataset, is_list_of_datasets
 from cltoolkit.data.dataset import Dataset
-from cltoolkit.data.formats.torch_datasets import Probe, TorchDataset
+from cltoolkit.data.formats.arrays import from_arrays
 from cltoolkit.data.images.decoding import as_pixels
 from cltoolkit.data.overlap import refuse_overlap
-from cltoolkit.data.user_code.samples import as_sample, whole
+from cltoolkit.data.source import Source
+from cltoolkit.data.user_code.samples import as_sample, require_input, whole
+from cltoolkit.data.user_code.torch_dataset import Probe, TorchDataset
 
 
 def from_stream(
@@ -49,7 +51,7 @@ def from_stream(
     tests = [] if test is None else [as_dataset(part) for part in (test if listed else [test])]
     if not all(map(len, tests)):
         raise InputError("A test set is empty. Give it at least one sample.")
-    if isinstance(experiences, Dataset) or not (
+    if isinstance(experiences, Dataset | Source) or not (
         callable(experiences) or isinstance(experiences, Iterable)
     ):
         raise InputError("from_stream takes a list or generator of datasets, not one dataset.")
@@ -159,15 +161,14 @@ class _Experiences(Iterator[Experience]):
             source.is_outdated = source.is_outdated or source.has_changed(probe)
             if source.is_outdated and source in self._tests:
                 raise InputError(
-                    f"Making experience {self._number} has changed the {source.name} that is the "
+                    f"Making experience {self._number} has changed the {source._title} that is the "
                     "test set before it, which is still evaluated. Make a new object for each "
                     "test set, as copy.copy(dataset) does."
                 )
 
 
 def _users_sources(images: Dataset | None) -> weakref.WeakSet[TorchDataset]:
-    sources = () if images is None else images.sources
-    return weakref.WeakSet(source for source in sources if isinstance(source, TorchDataset))
+    return weakref.WeakSet(() if images is None else images.user_sources)
 
 
 def cut(samples: Iterable[Any], size: int) -> Callable[[], Iterator[Dataset]]:
@@ -201,7 +202,7 @@ def cut(samples: Iterable[Any], size: int) -> Callable[[], Iterator[Dataset]]:
 
 def _in_memory(chunk: list[Any]) -> Dataset:
     """uint8 images of one size become an array, which the fast backends can read."""
-    items = [as_sample(sample) for sample in chunk]
+    items = [require_input(as_sample(sample)) for sample in chunk]
     pixels: list[Any] = [as_pixels(item.x) for item in items]
     if any(image is None or image.shape != pixels[0].shape for image in pixels):
         return as_dataset(chunk)

@@ -9,7 +9,15 @@ from cltoolkit.checkpointing.values import packed_state
 
 
 def migrated(state: dict[str, Any]) -> dict[str, Any]:
-    return _from_format_1(state) if state["format"] == 1 else state
+    state = _from_format_1(state) if state["format"] == 1 else state
+    return state | {"position": with_data_keys(state["position"])}
+
+
+def with_data_keys(saved: dict[str, Any]) -> dict[str, Any]:
+    """0.1 knew its data by other keys, in a checkpoint's position and in results.json."""
+    renamed = {"legacy_data" if name == "data" else name: value for name, value in saved.items()}
+    renamed.pop("finer_data", None)
+    return renamed
 
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:

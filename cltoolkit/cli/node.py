@@ -31,10 +31,12 @@ def pack(
         return
     config = config_of(words)
     if config.benchmark.corpora:
+        from cltoolkit.data.locations import title_of
         from cltoolkit.experiment.corpora import token_files
 
         for path in (path for corpus in token_files(config, "corpora") for path in corpus):
-            print(f"{path.stat().st_size / 1e6:,.1f} MB of tokens in {path}")
+            size = path.stat().st_size if isinstance(path, Path) else path.size
+            print(f"{size / 1e6:,.1f} MB of tokens in {title_of(path)}")
         token_files(config, "test_corpora")
         return
     from cltoolkit.experiment import packing

@@ -1,11 +1,12 @@
 """One label for each class name, across datasets that number their classes each by itself."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from cltoolkit.base.console import say
+from cltoolkit.base.errors import InputError
 from cltoolkit.data.dataset import Dataset
 
 
@@ -38,7 +39,7 @@ class ClassNames:
         labels = np.array([label_of[name] for name in images.names])
         moved = images.names[np.argmax(labels != np.arange(len(labels)))]
         say(f"Classes are matched by name, so {moved!r} in {where} is label {label_of[moved]}.")
-        return replace(images, known_targets=labels[images.targets], names=known)
+        return images.with_labels(labels[images.targets], known)
 
 
 def matched(parts: Sequence[Dataset]) -> list[Dataset]:
@@ -52,3 +53,19 @@ def matched(parts: Sequence[Dataset]) -> list[Dataset]:
     longest = max((part.names or () for part in found), key=len)
     has_first = [part.names and part.names == longest[: len(part.names)] for part in found]
     return [replace(part, names=longest) for part in found] if all(has_first) else found
+
+
+def match_classes(images: Dataset, names: Iterable[str], where: str) -> Dataset:
+    """Number the classes of `images` as `names` does, so that two splits agree."""
+    names = tuple(names)
+    if images.names is None or images.names == names:
+        return images
+    numbers = {name: number for number, name in enumerate(names)}
+    renumbered = np.array([numbers.get(name, -1) for name in images.names])[images.targets]
+    if renumbered.min(initial=0) < 0:
+        unknown = images.names[images.targets[renumbered.argmin()]]
+        raise InputError(
+            f"The class {unknown!r} is in {where} but not in the training data. Classes are "
+            "matched by name: rename it, or remove it."
+        )
+    return images.with_labels(renumbered, names)

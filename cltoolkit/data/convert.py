@@ -1,12 +1,11 @@
-"""From what users have (arrays, torch datasets) to `Dataset`."""
+"""From what users have, such as torch datasets and sources of their own, to a `Dataset`."""
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sized
-from dataclasses import replace
+from collections.abc import Hashable, Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -14,59 +13,26 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.data.class_names import matched
-from cltoolkit.data.dataset import Dataset, as_labels, join
+from cltoolkit.data.dataset import Dataset, join
+from cltoolkit.data.file_names import FileNames
+from cltoolkit.data.formats.arrays import from_arrays
 from cltoolkit.data.formats.image_files import ImageFiles
-from cltoolkit.data.formats.torch_datasets import TorchDataset
-from cltoolkit.data.source import UNREAD, ImageArray, Source
+from cltoolkit.data.images import forms
+from cltoolkit.data.labels import as_labels, labels_of
+from cltoolkit.data.source import UNREAD, Gatherable, Packable, Source
+from cltoolkit.data.user_code.torch_dataset import TorchDataset, UserSource
 
 # Subsets of one dataset share a source. The source keeps its dataset alive, so the id holds.
 _sources: WeakValueDictionary[int, TorchDataset] = WeakValueDictionary()
-# Those that stand for a stock torchvision dataset, whose transforms expect PIL images.
-pil_sources: WeakSet[Source] = WeakSet()
-
-
-def from_arrays(x: Any, y: Any, classes: Iterable[str] | None = None) -> Dataset:
-    """A dataset of images that are in memory. The array is read in place, so do not change it.
-
-    Args:
-        x: A uint8 array or tensor of shape (N, H, W), or (N, H, W, C) with 1 or 3 channels.
-        y: A label for each image: a whole number from 0.
-        classes: The name of each label.
-    """
-    try:
-        pixels = np.asarray(x)
-    except ValueError:
-        raise InputError(
-            "The images differ in shape. Resize them, or pass a list of (x, y) where the images go."
-        ) from None
-    if pixels.dtype != np.uint8:
-        raise InputError(
-            f"from_arrays takes uint8 pixels, not {pixels.dtype}. Convert them to 0..255, or pass "
-            "a torch TensorDataset where the images go."
-        )
-    if pixels.ndim == 3:
-        pixels = pixels[..., None]
-    if pixels.ndim != 4 or pixels.shape[3] not in (1, 3) or 0 in pixels.shape[1:]:
-        raise InputError(
-            f"The images have shape {np.shape(x)}. They must be (N, H, W), or (N, H, W, C) with 1 "
-            "or 3 channels last."
-        )
-    images = Dataset.of(ImageArray(pixels), as_labels(y, len(pixels)), names=classes)
-    if images.names is not None and images.targets.max(initial=-1) >= len(images.names):
-        raise InputError(
-            f"There is a label {images.targets.max()}, but classes has {len(images.names)} names. "
-            "Labels count from 0: give each a name."
-        )
-    return images
 
 
 def concat(datasets: Iterable[Any]) -> Dataset:
-    """Join datasets into one, in order. No pixel is copied.
+    """Join datasets into one, in order. No sample is copied.
 
     Classes that have names are matched by name. Other labels keep their numbers.
 
     Args:
-        datasets: `Dataset`, or map-style torch datasets.
+        datasets: Our datasets, sources, or map-style torch datasets.
     """
     parts = [as_dataset(dataset) for dataset in datasets]
     if not parts:
@@ -75,13 +41,33 @@ def concat(datasets: Iterable[Any]) -> Dataset:
 
 
 def as_dataset(dataset: Any) -> Dataset:
-    """View any map-style dataset of (x, y), (x, y, task) or dicts as `Dataset`."""
+    """Return a `Source`, or a map-style torch dataset, as a `Dataset`. No sample is copied.
+
+    Every function that takes a dataset calls this. Call it yourself for `subset`, `targets` and
+    the other members of `Dataset`.
+
+    Args:
+        dataset: A `Source`, or a dataset of (x, y), (x, y, task) or dicts.
+    """
     if isinstance(dataset, Dataset):
         return dataset
+    if isinstance(dataset, Packable | Gatherable):
+        return _of_fast_source(dataset)
     if type(dataset) is Subset:
         return as_dataset(dataset.dataset).subset(dataset.indices)
     if type(dataset) is ConcatDataset:
         return concat(dataset.datasets)
+    _require_map_style(dataset)
+    plain = _plain_torchvision(dataset)
+    if plain is not None:
+        plain.sources[0]._form = forms.pil  # which its transforms expect
+        return plain
+    source = _source_of(dataset)
+    labels, names = _listed_labels(dataset)
+    return Dataset.of(source, *_borne_out(source, labels), names=names)
+
+
+def _require_map_style(dataset: Any) -> None:
     if isinstance(dataset, IterableDataset):
         raise InputError(
             "An IterableDataset has no rows to sample. Cut it into experiences with "
@@ -97,34 +83,46 @@ def as_dataset(dataset: Any) -> Dataset:
             f"A {type(dataset).__name__} is not a dataset. Use cltoolkit.data.from_arrays, "
             "cltoolkit.data.image_folder, or a map-style torch dataset of (x, y)."
         )
-    plain = _plain_torchvision(dataset)
-    if plain is not None:
-        pil_sources.update(plain.sources)
-        return plain
-    source = _source_of(dataset)
-    return Dataset.of(source, *_listed_labels(source), names=_class_names(dataset))
+
+
+def _of_fast_source(source: Packable | Gatherable) -> Dataset:
+    name = type(source).__name__
+    if not isinstance(source, Hashable) or type(source).__eq__ is not object.__eq__:
+        raise InputError(
+            f"{name} compares by value, and sources are told apart by identity. Remove its __eq__. "
+            "For a dataclass, write @dataclass(eq=False)."
+        )
+    if not len(source):
+        raise InputError(f"{name} has no rows. Check its __len__, and the path of its data.")
+    targets = source._first_row[1:] if isinstance(source, Gatherable) else []
+    if source.labels is not None:
+        labels = labels_of(source)
+        dataset = Dataset.of(source, labels.values, names=labels.classes)
+        return Dataset(dataset.sources, dataset.index, dataset.names, bool(targets))
+    if not targets or (targets[0].ndim == 1 and targets[0].dtype.kind in "iub"):
+        raise InputError(
+            f"{name} has no labels. Set self.labels to a whole number or a class name for each "
+            f"row{', and let gather return x alone' * bool(targets)}."
+        )
+    return Dataset.without_labels(source)
 
 
 def _source_of(dataset: Any) -> TorchDataset:
-    """The source that `dataset` has already, unless it has been changed into other data."""
+    """Return the source that `dataset` has already, unless it has been changed into other data."""
     source = _sources.get(id(dataset))
-    if source is not None and source.first_probe is not None and not source.is_outdated:
+    if source is not None and not source.is_outdated:
         listed = source.listed_labels
-        has_same_list = listed is None or _lists_targets(source, listed)
+        has_same_list = listed is None or np.array_equal(_listed_labels(dataset)[0], listed)  # type: ignore[arg-type]
         if has_same_list and not source.has_changed(source.first_probe):
+            vars(source).pop("_content_key", None)  # samples that the probe misses may differ
             return source
-    source = _sources[id(dataset)] = TorchDataset(dataset)
-    source.first_probe = source.probe()
+    source = UserSource(dataset) if isinstance(dataset, Source) else TorchDataset(dataset)
+    _sources[id(dataset)] = source
     return source
 
 
-def _lists_targets(source: TorchDataset, expected: np.ndarray) -> bool:
-    targets, _ = _lists(source)
-    return targets is not None and np.array_equal(targets, expected)
-
-
 def _plain_torchvision(dataset: Any) -> Dataset | None:
-    """The pixels or files behind a stock torchvision dataset that has no transform of its own."""
+    """Return the pixels or files behind a stock torchvision dataset that has no transform."""
     stock = sys.modules.get("torchvision.datasets")
     if stock is None or not isinstance(dataset, stock.VisionDataset):
         return None
@@ -137,67 +135,48 @@ def _plain_torchvision(dataset: Any) -> Dataset | None:
         root = Path(dataset.root).absolute()
         names = [os.path.relpath(path, root) for path, _ in dataset.samples]
         labels = [label for _, label in dataset.samples]
-        return Dataset.of(ImageFiles(root, names), labels, names=dataset.classes)
+        return Dataset.of(ImageFiles(FileNames.of(root, names)), labels, names=dataset.classes)
     return None
 
 
-def _listed_labels(source: TorchDataset) -> tuple[Any, Any]:
-    """Labels and tasks that the dataset lists, where its samples bear the list out."""
-    targets, tasks = _lists(source)
-    probe = source.first_probe
-    if targets is None or probe is None or len(source) == 0:
-        return UNREAD, UNREAD
-    if any(label != targets[row] for row, label in probe.numbers.items()):
-        return UNREAD, UNREAD
-    if type(source.dataset) is not TensorDataset:  # whose list is its samples
-        source.listed_labels = targets
-    if tasks is not None:
-        return targets, tasks
-    return targets, UNREAD if probe.has_tasks else 0
-
-
-def _lists(source: TorchDataset) -> tuple[np.ndarray | None, np.ndarray | None]:
-    dataset = source.dataset
-    listed = [getattr(dataset, "targets", None), getattr(dataset, "targets_task_labels", None)]
-    if type(dataset) is TensorDataset:
-        listed = [*dataset.tensors[1:], None, None][:2]
+def _listed_labels(dataset: Any) -> tuple[np.ndarray | None, Iterable[str] | None]:
+    """Return the labels and class names that a dataset lists, as far as it does."""
+    if isinstance(dataset, Source):
+        return (None, dataset.classes) if dataset.labels is None else labels_of(dataset)
     if getattr(dataset, "target_transform", None) is not None:
         return None, None
-    try:
-        targets, tasks = (
-            None if values is None else as_labels(_listing(values), len(source))
-            for values in listed
-        )
-    except (ValueError, TypeError):
-        return None, None
-    return targets, tasks
-
-
-def _listing(values: Any) -> Any:
-    return values if isinstance(values, np.ndarray | torch.Tensor) else list(values)
-
-
-def _class_names(dataset: Any) -> list[str] | None:
     names = getattr(dataset, "classes", None)
-    if isinstance(names, list) and getattr(dataset, "target_transform", None) is None:
-        return names if all(isinstance(name, str) for name in names) else None
-    return None
+    has_names = isinstance(names, list) and all(isinstance(name, str) for name in names)
+    return _listed(dataset, "targets", 1), names if has_names else None
 
 
-def match_classes(images: Dataset, names: Iterable[str], where: str) -> Dataset:
-    """Number the classes of `images` as `names` does, so that two splits agree."""
-    names = tuple(names)
-    if images.names is None or images.names == names:
-        return images
-    numbers = {name: number for number, name in enumerate(names)}
-    renumbered = np.array([numbers.get(name, UNREAD) for name in images.names])[images.targets]
-    if (renumbered == UNREAD).any():
-        unknown = images.names[images.targets[renumbered.argmin()]]
-        raise InputError(
-            f"The class {unknown!r} is in {where} but not in the training data. Classes are "
-            "matched by name: rename it, or remove it."
-        )
-    return replace(images, known_targets=renumbered, names=names)
+def _listed(dataset: Any, attribute: str, tensor: int) -> np.ndarray | None:
+    values = getattr(dataset, attribute, None)
+    if type(dataset) is TensorDataset:
+        values = dataset.tensors[tensor] if tensor < len(dataset.tensors) else None
+    try:
+        values = values if isinstance(values, np.ndarray | torch.Tensor) else list(values)  # type: ignore[arg-type]
+        return as_labels(values, len(dataset))
+    except (ValueError, TypeError):
+        return None
+
+
+def _borne_out(source: TorchDataset, labels: np.ndarray | None) -> tuple[Any, Any]:
+    """Return the listed labels and tasks, where the samples of the probe agree with them."""
+    probe = source.first_probe
+    if labels is None or len(source) == 0:
+        return UNREAD, UNREAD
+    agrees = all(label == labels[row] for row, label in probe.labels.items())
+    if isinstance(source, UserSource):  # its labels hold, whatever else its samples' y is
+        source.listed_labels = None if source.has_targets else labels
+    elif not agrees:
+        return UNREAD, UNREAD
+    elif type(source.dataset) is not TensorDataset:  # whose list is its samples
+        source.listed_labels = labels
+    tasks = _listed(source.dataset, "targets_task_labels", 2)
+    if tasks is not None:
+        return labels, tasks
+    return labels, UNREAD if probe.has_tasks else 0
 
 
 def is_list_of_datasets(value: Any) -> bool:

@@ -1,95 +1,107 @@
-"""`Dataset`: a flat, labelled view of rows from any number of sources."""
+"""`Dataset`: a flat, labelled index into any number of sources."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress, pairwise
+from itertools import compress
 from typing import Any
 
 import numpy as np
-import torch
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
-from cltoolkit.data.images.decoding import pixels_of
-from cltoolkit.data.source import UNREAD, Sample, Source
-
-_LABEL, _TASK = range(2)  # the columns of `Source.read_labels`
+from cltoolkit.data.images import forms
+from cltoolkit.data.images.decoding import ImageFile, pixels_of
+from cltoolkit.data.images.records import ImageRecord
+from cltoolkit.data.index import ArrayIndex, ChainIndex, Index, RangeIndex, concatenated, grouped
+from cltoolkit.data.labels import as_labels
+from cltoolkit.data.source import UNREAD, Packable, Sample, Source
+from cltoolkit.data.user_code.samples import require_input
+from cltoolkit.data.user_code.torch_dataset import TorchDataset
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """A dataset, as the readers of `cltoolkit.data` return it.
+    """A dataset, as the readers of `cltoolkit.data` return it. `Images` is another name for it.
 
-    It holds only indices into its sources, so subsets and concatenations copy no pixels. It is also
-    a map-style torch dataset of (x, y), in which an image of our readers is a uint8 tensor
+    It holds only indices into its sources, so subsets and concatenations copy no samples. It is
+    also a map-style torch dataset of (x, y), in which an image of our readers is a uint8 tensor
     [channels, height, width].
     """
 
     sources: tuple[Source, ...]
-    source_of: np.ndarray  # [N], a place in `sources`
-    rows: np.ndarray  # [N], a row of that source
-    known_targets: np.ndarray  # [N], or UNREAD
-    known_tasks: np.ndarray  # [N], or UNREAD
+    index: Index
     names: tuple[str, ...] | None = None
     has_own_targets: bool = False  # y is what a sample brings; its label only splits and balances
 
     @classmethod
     def of(
-        cls, source: Source, targets: Any, tasks: Any = 0, names: Iterable[str] | None = None
+        cls, source: Source, labels: Any, tasks: Any = 0, names: Iterable[str] | None = None
     ) -> "Dataset":
-        """All rows of `source`. `targets` and `tasks` are arrays, or one value for every row."""
+        """Index all rows of `source`. `labels` and `tasks` are arrays, or one value for all."""
         size = len(source)
-        return cls(
-            sources=(source,),
-            source_of=np.zeros(size, np.int32),
-            rows=np.arange(size),
-            known_targets=_column(targets, size),
-            known_tasks=_column(tasks, size),
-            names=None if names is None else tuple(names),
-        )
+        columns = (np.full(size, values, np.int64) for values in (labels, tasks))
+        index = ArrayIndex(np.zeros(size, np.int32), np.arange(size), *columns)
+        return cls((source,), index, None if names is None else tuple(names))
 
-    @staticmethod
-    def joined(parts: Sequence["Dataset"]) -> "Dataset":
-        """For `join`. A subclass decides how a view that has one of its own is held."""
-        places: dict[Source, int] = {}
-        source_of = []
-        for part in parts:
-            moved = [places.setdefault(source, len(places)) for source in part.sources]
-            source_of.append(np.array(moved, np.int32)[part.source_of])
-        names = {part.names for part in parts if len(part)}
-        return Dataset(
-            sources=tuple(places),
-            source_of=np.concatenate(source_of),
-            rows=np.concatenate([part.rows for part in parts]),
-            known_targets=np.concatenate([part.known_targets for part in parts]),
-            known_tasks=np.concatenate([part.known_tasks for part in parts]),
-            names=names.pop() if len(names) == 1 else None,
-            has_own_targets=any(part.has_own_targets for part in parts),
-        )
+    @classmethod
+    def without_labels(cls, source: Source) -> "Dataset":
+        """Index all rows of a source whose samples bring their targets, in constant memory."""
+        index = RangeIndex(ArrayIndex.zeros(1), np.array([len(source)]))
+        return cls((source,), index, has_own_targets=True)
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.index)
 
     def __repr__(self) -> str:
-        return f"Images({len(self)} samples from {len(self.sources)} sources)"
+        return f"Dataset({len(self)} samples from {len(self.sources)} sources)"
 
-    def __getitem__(self, index: int) -> tuple[Any, Any]:
-        sample = self.sources[self.source_of[index]].sample(self.rows[index])
-        target = int(self.known_targets[index])
-        if isinstance(sample, Sample):
-            is_own = target == UNREAD or (self.has_own_targets and sample.y is not None)
-            return sample.x, sample.y if is_own else target
-        return torch.from_numpy(pixels_of(sample).transpose(2, 0, 1).copy()), target
+    def __getitem__(self, position: int) -> tuple[Any, Any]:
+        one = self.take([range(len(self))[position]])
+        return one._pair(one.sources[one.source_of[0]][one.rows[0]])
+
+    def example(self) -> tuple[Any, Any]:
+        """Return an (x, y) that shows the shapes and types. No user's code runs in this process."""
+        return self._pair(self.example_sample())
+
+    def example_sample(self) -> Sample:
+        one = self.take([0])
+        source = one.sources[one.source_of[0]]
+        if isinstance(source, TorchDataset):
+            return source.example(one.rows[0])
+        sample = source[one.rows[0]]
+        return sample._replace(form=sample.form or source._form)
+
+    def _pair(self, sample: Sample) -> tuple[Any, Any]:
+        x = require_input(sample).x
+        if isinstance(x, ImageFile | ImageRecord):
+            x = forms.tensor(pixels_of(x))
+        return x, target_of(sample, int(self.take([0]).known_targets[0]), self.has_own_targets)
+
+    @property
+    def source_of(self) -> np.ndarray:
+        return self.index.column("source_of")
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.index.column("rows")
+
+    @property
+    def known_targets(self) -> np.ndarray:
+        return self.index.column("labels")
+
+    @property
+    def known_tasks(self) -> np.ndarray:
+        return self.index.column("tasks")
 
     @property
     def targets(self) -> np.ndarray:
         """Each sample's label. A user's dataset without `.targets` is read once to find them."""
-        return self._resolved(self.known_targets, _LABEL)
+        return self._resolved(self.known_targets, column=0)
 
     @property
     def tasks(self) -> np.ndarray:
         """Each sample's task label; 0 where there are no tasks."""
-        return self._resolved(self.known_tasks, _TASK)
+        return self._resolved(self.known_tasks, column=1)
 
     @property
     def classes(self) -> list[str]:
@@ -102,12 +114,12 @@ class Dataset:
     def ids(self) -> np.ndarray:
         """Each sample's id, which is the same in every subset and run. `batch.id` has it too."""
         ids = np.empty(len(self), np.int64)
-        for source, where in self.by_source():
-            ids[where] = source.ids(self.rows[where])
+        for source, where, rows in self.by_source():
+            ids[where] = source._ids(rows)
         return ids
 
     def subset(self, indices: Any) -> "Dataset":
-        """Some of the samples.
+        """Return some of the samples.
 
         Args:
             indices: A list of positions, a slice, or a boolean mask with a value for each sample.
@@ -117,150 +129,162 @@ class Dataset:
         return self.take(indices)
 
     def take(self, indices: Any) -> "Dataset":
-        """`subset`, for indices that are known to be good."""
-        return Dataset(
-            sources=self.sources,
-            source_of=self.source_of[indices],
-            rows=self.rows[indices],
-            known_targets=self.known_targets[indices],
-            known_tasks=self.known_tasks[indices],
-            names=self.names,
-            has_own_targets=self.has_own_targets,
-        )
+        """As `subset`, for indices that are known to be good."""
+        return Dataset(self.sources, self.index.take(indices), self.names, self.has_own_targets)
 
     def relabel(self, targets: Any = None, task: Any = None) -> "Dataset":
-        """The same samples with other labels or task labels.
+        """Return the same samples with other labels or task labels.
 
         Args:
             targets: A label for each sample, or one for all. The class names are then dropped.
             task: A task label for each sample, or one for all.
         """
-        images = self
-        if targets is not None:
-            images = replace(images, known_targets=as_labels(targets, len(self)), names=None)
-        if task is not None:
-            images = replace(images, known_tasks=as_labels(task, len(self)))
-        return images
+        dataset = self if targets is None else self.with_labels(as_labels(targets, len(self)), None)
+        if task is None:
+            return dataset
+        return replace(dataset, index=dataset.index.with_columns(tasks=as_labels(task, len(self))))
+
+    def with_labels(self, labels: np.ndarray, names: tuple[str, ...] | None) -> "Dataset":
+        return replace(self, index=self.index.with_columns(labels=labels), names=names)
 
     def with_own_targets(self) -> "Dataset":
         """For an objective without classes. Samples whose y is no label keep it, under label 0."""
-        sources = [source for source in self.sources if source.has_targets]
+        sources = [source for source in self.user_sources if source.has_targets]
         if self.has_own_targets or not sources:
             return self
-        targets = self.known_targets.copy()
+        labels = self.known_targets.copy()
         tasks = self.known_tasks.copy()
-        for source, where in self.by_source():
-            if source in sources:
-                targets[where] = np.maximum(targets[where], 0)
+        for source, where, rows in self.by_source():
+            if isinstance(source, TorchDataset) and source in sources:
+                labels[where] = np.maximum(labels[where], 0)
                 if tasks[where].min() == UNREAD:
-                    tasks[where] = source.read_tasks(self.rows[where])
-        return replace(self, known_targets=targets, known_tasks=tasks, has_own_targets=True)
+                    tasks[where] = source.read_tasks(rows)
+        index = self.index.with_columns(labels=labels, tasks=tasks)
+        return replace(self, index=index, has_own_targets=True)
 
     def by_class(self) -> list["Dataset"]:
-        """One subset per label that occurs. As a loader's groups, they balance the classes."""
+        """Return a subset for each label. As a loader's groups, they balance the classes."""
         return [self.subset(where) for _, where in grouped(self.targets)]
 
     def by_task(self) -> list["Dataset"]:
-        """One subset per task label that occurs."""
+        """Return a subset for each task label that occurs."""
         return [self.subset(where) for _, where in grouped(self.tasks)]
 
-    def by_source(self) -> Iterator[tuple[Source, Any]]:
-        """Each source in use, with an index that selects its samples."""
+    def by_source(self) -> Iterator[tuple[Source, Any, np.ndarray]]:
+        """Yield each source in use, an index that selects its samples, and their rows in it."""
+        rows = self.rows
         if len(self.sources) == 1:
-            return iter([(self.sources[0], slice(None))] if len(self) else [])
-        return ((self.sources[place], where) for place, where in grouped(self.source_of))
+            return iter([(self.sources[0], slice(None), rows)] if len(rows) else [])
+        places = grouped(self.source_of)
+        return ((self.sources[place], where, rows[where]) for place, where in places)
+
+    @property
+    def user_sources(self) -> list[TorchDataset]:
+        return [source for source in self.sources if isinstance(source, TorchDataset)]
 
     def compact(self) -> "Dataset":
-        """The same view, without a hold on sources that it does not use."""
+        """Return the same samples, without a hold on sources that they do not use."""
         if len(self.sources) == 1 and len(self):
             return self
-        used = np.bincount(self.source_of, minlength=len(self.sources)) > 0
-        sources = tuple(compress(self.sources, used))
-        return replace(
-            self, sources=sources, source_of=(used.cumsum(dtype="i4") - 1)[self.source_of]
-        )
+        used = self.index.sources_used(len(self.sources))
+        if used.all():
+            return self
+        index = self.index.with_sources_at(used.cumsum(dtype=np.int32) - 1)
+        return replace(self, sources=tuple(compress(self.sources, used)), index=index)
+
+    def digests(self) -> np.ndarray:
+        """Return a digest of each sample's contents. It does not depend on the other samples."""
+        digests = np.empty(len(self), np.int64)
+        for source, where, rows in self.by_source():
+            channels = source.channels if isinstance(source, Packable) else 0
+            digests[where] = checked_digests(source, rows) ^ channels
+        return digests
 
     def fingerprint(self) -> int:
-        """A key of the samples, their order and their labels."""
-        used = self.compact()
-        sources = (source.fingerprint for source in used.sources)
-        return key_of(*sources, used.source_of, self.rows, self.targets, self.tasks)
+        """Return a key of the samples' contents, their order and their labels."""
+        if isinstance(self.index, RangeIndex):
+            firsts = replace(self, index=self.index.firsts)
+            sources = (source._content_key for source in self.compact().sources)
+            return key_of(firsts.fingerprint(), self.index.lengths, *sources)
+        return key_of(self.digests(), self.targets, self.tasks)
 
-    def finer_fingerprint(self) -> int:
-        """A key of what `fingerprint` leaves out, and cannot take in, since stored runs hold it."""
-        return key_of(*(source.finer_fingerprint for source in self.compact().sources))
+    def legacy_fingerprint(self) -> int:
+        """Return the key by which the checkpoints of 0.1 know this data."""
+        if isinstance(self.index, RangeIndex):
+            firsts = replace(self, index=self.index.firsts)
+            return key_of(firsts.legacy_fingerprint(), self.index.lengths)
+        used = self.compact()
+        sources = (source._legacy_fingerprint() for source in used.sources)
+        return key_of(*sources, used.source_of, self.rows, self.targets, self.tasks)
 
     def resolve_labels(self) -> None:
         """Read the labels and tasks that are not known yet."""
-        if any(source.is_users_code for source in self.sources):
-            self._resolved(self.known_targets, _LABEL)
-            self._resolved(self.known_tasks, _TASK)
+        if self.user_sources:
+            self._resolved(self.known_targets, column=0)
+            self._resolved(self.known_tasks, column=1)
 
     def _resolved(self, known: np.ndarray, column: int) -> np.ndarray:
-        if known.min(initial=0) != UNREAD:
+        if not self.user_sources or known.min(initial=0) != UNREAD:
             return known
-        for source, where in self.by_source():
+        for source, where, rows in self.by_source():
             values = known[where]
-            if values.min() == UNREAD:
-                read = source.read_labels(self.rows[where])[:, column]
+            if isinstance(source, TorchDataset) and values.min() == UNREAD:
+                read = source.read_labels(rows)[:, column]
                 known[where] = np.where(values == UNREAD, read, values)
         return known
 
 
+def target_of(sample: Sample, label: int, has_own_targets: bool) -> Any:
+    """Return a sample's y: the label that was known in advance, or else what it has brought."""
+    return sample.y if label == UNREAD or (has_own_targets and sample.y is not None) else label
+
+
+def checked_digests(source: Source, rows: np.ndarray) -> np.ndarray:
+    digests = np.asarray(source.digests(rows))
+    if digests.shape != rows.shape or digests.dtype.kind not in "iu":
+        raise InputError(
+            f"For {len(rows)} rows, {source._title}.digests returns {digests.dtype} of shape "
+            f"{digests.shape}. Return one integer of at most 64 bits for each."
+        )
+    return digests.astype(np.int64, copy=False)
+
+
 def join(parts: Sequence[Dataset]) -> Dataset:
-    """One flat view of `parts`, in order. Labels keep their numbers."""
+    """Copy the indexes of `parts` into one, in order. Labels keep their numbers."""
     if len(parts) == 1:
         return parts[0]
-    kind = next((type(part) for part in parts if type(part) is not Dataset), Dataset)
-    return kind.joined(parts)
+    sources, places = _shared_sources(parts)
+    indexes = [part.index.with_sources_at(own) for part, own in zip(parts, places, strict=True)]
+    return _combined(parts, sources, concatenated(indexes))
+
+
+def chain(parts: Sequence[Dataset]) -> Dataset:
+    """As `join`, at a cost that does not grow with the parts. They are compact."""
+    parts = [part for part in parts if len(part)] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    sources, places = _shared_sources(parts)
+    return _combined(parts, sources, ChainIndex([part.index for part in parts], places))
+
+
+def _shared_sources(parts: Sequence[Dataset]) -> tuple[tuple[Source, ...], list[np.ndarray]]:
+    """Return each source once, and where each part's own are among them."""
+    place_of: dict[Source, int] = {}
+    places = [
+        np.array([place_of.setdefault(source, len(place_of)) for source in part.sources], np.int32)
+        for part in parts
+    ]
+    return tuple(place_of), places
+
+
+def _combined(parts: Sequence[Dataset], sources: tuple[Source, ...], index: Index) -> Dataset:
+    names = {part.names for part in parts if len(part)}
+    has_own_targets = any(part.has_own_targets for part in parts)
+    return Dataset(sources, index, names.pop() if len(names) == 1 else None, has_own_targets)
 
 
 def empty_dataset() -> Dataset:
-    nothing = np.empty(0, np.int64)
-    return Dataset((), np.empty(0, np.int32), nothing, nothing, nothing)
-
-
-def lacks_labels(images: Dataset) -> bool:
-    """Whether some samples bring a target that cannot be a label, such as a mask."""
-    if not any(source.is_users_code for source in images.sources):
-        return False  # without sorting all samples by source
-    for source, where in images.by_source():
-        unread = images.rows[where][images.known_targets[where] == UNREAD]
-        if source.is_users_code and len(unread) and source.has_targets:
-            try:
-                source.read_labels(unread[:1])  # 3.0 can be one
-            except InputError:
-                return True
-    return False
-
-
-def grouped(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each distinct value, in order, with the positions that hold it."""
-    if not len(values):
-        return
-    order = np.argsort(values, kind="stable")
-    ordered = values[order]
-    starts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(values)]
-    for start, stop in pairwise(starts):
-        yield int(ordered[start]), order[start:stop]
-
-
-def as_labels(values: Any, size: int) -> np.ndarray:
-    """A user's labels as int64 [size]."""
-    labels = np.asarray(values)
-    if labels.shape == (size, 1):
-        labels = labels[:, 0]
-    if labels.shape not in ((), (size,)):
-        raise InputError(f"The labels have shape {labels.shape} for {size} images. Give one each.")
-    if labels.dtype.kind not in "biuf" or not ((labels >= 0) & (labels % 1 == 0)).all():
-        raise InputError("Labels must be whole numbers from 0. Number the classes first.")
-    return _column(labels, size)
-
-
-def _column(values: Any, size: int) -> np.ndarray:
-    column = np.empty(size, np.int64)
-    column[:] = values
-    return column
+    return Dataset((), ArrayIndex.zeros(0))
 
 
 def _checked(indices: np.ndarray, size: int) -> np.ndarray:

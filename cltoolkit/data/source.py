@@ -1,251 +1,237 @@
-"""Sources: the leaves that hold samples. A sample's identity is (source, row).
-
-`Source` is all that the loaders know of a format. A new one is a subclass, in a file of its own.
-"""
+"""Sources hold samples. A dataset is an index into them, and a format is one subclass."""
 
 import itertools
-import mmap
-from collections.abc import Callable, Iterable
-from functools import cache, cached_property
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 
-from cltoolkit import distributed
-from cltoolkit.base import heartbeat
+from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
-from cltoolkit.data.images.decoding import Encoding, pixels_of
-from cltoolkit.data.images.records import ADDRESS, COLUMNS, ENCODED, RAW, ImageRecord, Reader
-from cltoolkit.data.store.reader import Store
+from cltoolkit.data.file_names import FileNames
+from cltoolkit.data.images.decoding import ImageFile
+from cltoolkit.data.images.forms import Form, as_record
+from cltoolkit.data.images.records import ImageRecord
 
 UNREAD = -1  # a label or task that is only known once the sample is read
 
 serials = itertools.count()
 
 
+class DictRow(NamedTuple):
+    """A user's row that is a dict, which a collate_fn gets whole."""
+
+    fields: Mapping[Any, Any]
+    x_key: str | None  # None if no key is known to be the input's
+    y_key: str | None
+
+
 class Sample(NamedTuple):
-    """What a user's dataset returned for one row."""
+    """One row of a source. `x` is an ImageRecord, an ImageFile, or whatever a user's code gave."""
 
     x: Any
-    y: Any
+    y: Any = None
     task: Any = None
+    form: Form | None = None  # in which a transform expects the pixels of an ImageRecord
+    row: DictRow | None = None
 
 
-class Labelling(NamedTuple):
-    """The labels that came with a source. Its store keeps them for `from_store`."""
+class Source(ABC):
+    """A fixed list of samples, in a format of your own. Pass it wherever a dataset goes.
 
-    labels: np.ndarray  # int64 [N]
-    classes: tuple[str, ...] | None
+    Write `__len__`, `__getitem__` and `fingerprint`. Worker processes read it, as they read a torch
+    dataset. For the fast backends, derive from `Packable` or `Gatherable` instead.
 
+    Attributes:
+        labels: A whole number or a class name for each row, by which classes are split and
+            balanced. With None, they are read from the samples.
+        classes: The name of each label, if the labels are numbers.
+    """
 
-class Survey(NamedTuple):
-    """A source's present state, on which all ranks agree."""
+    labels: Sequence[Any] | np.ndarray | None = None
+    classes: Sequence[str] | None = None
 
-    digest: int  # changes with any stamp
-    stamps: Callable[[], np.ndarray]  # only a rank that packs needs them
+    _serial: int  # orders sources by age, in this process
+    _form: Form | None = None  # set where it stands for a dataset that gives PIL images
 
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        source = super().__new__(cls)
+        source._serial = next(serials)
+        return source
 
-class Source:
-    """A fixed list of samples. It needs `identity` and `sample`; the rest has defaults."""
-
-    title = "memory"  # where it lies, for messages
-    lies_in_files = False  # it is then read on many threads, and packed for every backend
-    is_users_code = False  # workers then need the source itself
-    is_table = False  # its rows are numbers that `gather` gives, so they need no worker
-    store: Store | None = None  # where its own files serve as one
-    labelling: Labelling | None = None
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.serial = next(serials)  # orders sources by age, in this process
-
+    @abstractmethod
     def __len__(self) -> int:
-        return self.size
+        """Return the number of rows."""
+
+    @abstractmethod
+    def __getitem__(self, row: int) -> Any:
+        """Return a row as `(x, y)` or `(x, y, task)`."""
+
+    @abstractmethod
+    def fingerprint(self) -> int | str | bytes:
+        """Return a value that changes whenever any sample does, and is the same on all machines.
+
+        A resume is refused if it has changed, and stores and cached features
+        are made again. `cltoolkit.data.file_digest` gives one for a file.
+        """
+
+    def digests(self, rows: np.ndarray) -> np.ndarray:
+        """Return an int64 for each of `rows` that changes whenever that sample does.
+
+        By default all change with the fingerprint. With a digest of each row's own contents, a
+        run can be extended after rows have been added to the source.
+
+        Args:
+            rows: Row numbers, as an array.
+        """
+        return self._content_key ^ rows
+
+    # The rest is private to cltoolkit. The names leave a subclass free to use the plain ones.
 
     @cached_property
-    def identity(self) -> int:
-        """The same in every process and on every machine that has this data."""
-        raise NotImplementedError
+    def _content_key(self) -> int:
+        fingerprint = self.fingerprint()
+        if not isinstance(fingerprint, int | np.integer | str | bytes):
+            raise InputError(
+                f"{self._title}.fingerprint() returns {fingerprint!r}. Return a number or text "
+                "that changes with the data, such as cltoolkit.data.file_digest(path)."
+            )
+        return key_of(fingerprint)  # type: ignore[arg-type]
+
+    @property
+    def _title(self) -> str:
+        """Where the samples lie, for messages."""
+        return type(self).__name__
+
+    @property
+    def _id_key(self) -> int:
+        """Tells this source from others in `batch.id`. It must be cheap, so may miss a change."""
+        return self._content_key
+
+    def _ids(self, rows: np.ndarray) -> np.ndarray:
+        """Return sample ids: the row in the low 32 bits, and a key of the source above them."""
+        return rows + (self._id_key >> 32 << 32)
+
+    def _legacy_fingerprint(self) -> int:
+        """Return what the checkpoints of 0.1 hold for this source."""
+        return self._id_key
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a store records of its source."""
+
+    origin: Any  # names the store's folder. It stays the same while the samples change
+    files: Callable[[], Iterable[Path]] | None = None  # whose rights the store gets
+    names: FileNames | None = None  # if each row is a file
+    legacy_stamps: Callable[[], np.ndarray] | None = None  # by which 0.1 indexed its rows
+
+
+class Packable(Source):
+    """A source of images. They are packed into a store once, and the fast backends read that.
+
+    Write `__len__`, `read_image` and `fingerprint`, and set `labels`.
+
+    Attributes:
+        channels: 3 for RGB, or 1 for grey. Image files are converted to it.
+    """
+
+    channels: int = 3
+
+    _has_served_a_loader = False
+    _cached_attributes: tuple[str, ...] = ("_content_key",)
+
+    @abstractmethod
+    def read_image(self, row: int) -> Any:
+        """Return the bytes of an image file, or pixels as a PIL image or a uint8 array.
+
+        It is called from one thread of the main process, so it may keep a file open.
+
+        Args:
+            row: The image's number, from 0.
+        """
+
+    def __getitem__(self, row: int) -> Sample:
+        image = self.read_image(int(row))
+        title = f"Row {row} of {self._title}"
+        if isinstance(image, bytes | bytearray | memoryview):
+            return Sample(ImageFile(bytes(image), title, self.channels))
+        record = image if isinstance(image, ImageRecord) else as_record(image)
+        if record is None:
+            raise InputError(
+                f"{title} is a {type(image).__name__}. Let read_image return the bytes of an "
+                "image file, a grey or RGB PIL image, or a uint8 array [height, width, channels]."
+            )
+        return Sample(record)
+
+    def _images(self, rows: Sequence[int], threads: int) -> Iterator[ImageFile | ImageRecord]:
+        """Read `rows` for packing. Each must outlast the next read, which may reuse a buffer."""
+        for row in rows:
+            image = self[row].x
+            yield image.copy() if isinstance(image, ImageRecord) else image
+
+    @property
+    def _provenance(self) -> Provenance:
+        return Provenance(self._id_key)
+
+    def _refresh(self) -> None:
+        """Let each loader but the first look again, so that it sees files that have changed."""
+        for name in self._cached_attributes if self._has_served_a_loader else ():
+            vars(self).pop(name, None)
+        self._has_served_a_loader = True
+
+
+class Gatherable(Source):
+    """A source whose rows are arrays of one shape, such as tokens. It needs no worker.
+
+    Write `__len__`, `gather` and `fingerprint`. Its rows reach the model with no transform.
+    """
+
+    @abstractmethod
+    def gather(self, rows: np.ndarray) -> Any:
+        """Return the inputs of `rows` as one array [rows, ...], and set `labels` for their classes.
+
+        For other targets, return a pair of arrays: the inputs and the targets.
+
+        Args:
+            rows: Row numbers in any order, as an array.
+        """
+
+    def __getitem__(self, row: int) -> Sample:
+        x, *y = (torch.tensor(column[0]) for column in self._columns(np.array([row])))
+        return Sample(x, y[0] if y else None)
+
+    def _columns(self, rows: np.ndarray) -> list[np.ndarray]:
+        found = self.gather(rows)
+        columns = list(map(np.asarray, found if isinstance(found, tuple) else [found]))
+        if len(columns) > 2 or any(column.shape[:1] != rows.shape for column in columns):
+            raise InputError(
+                f"For {len(rows)} rows, {self._title}.gather returns the shapes "
+                f"{[column.shape for column in columns]}. Return x or (x, y), with the rows first."
+            )
+        return columns
 
     @cached_property
-    def fingerprint(self) -> int:
-        """Changes with the data, as far as that can be told without reading all of it again."""
-        return self.identity
+    def _first_row(self) -> list[np.ndarray]:
+        """Shows the number of columns, and their shapes and types."""
+        return self._columns(np.zeros(1, np.int64))
 
-    @property
-    def finer_fingerprint(self) -> int:
-        """Changes with any contents that `fingerprint` passes over."""
-        return 0
+    def _gather_into(self, rows: np.ndarray, places: np.ndarray, batch: list[np.ndarray]) -> None:
+        for target, column in zip(batch, self._columns(rows), strict=True):
+            target[places] = column
 
-    @property
-    def has_targets(self) -> bool:
-        """Whether its samples' y is something other than a label, such as a mask."""
-        return False
-
-    def ids(self, rows: np.ndarray) -> np.ndarray:
-        """Sample ids: the row in the low 32 bits, and a hash of the source above them."""
-        return rows + (self.identity >> 32 << 32)
-
-    def sample(self, row: int) -> ImageRecord | Sample:
-        raise NotImplementedError
-
-    def read_labels(self, rows: np.ndarray) -> np.ndarray:
-        """The label and task of `rows`, [rows, 2]. Only asked of a source that left them UNREAD."""
-        raise NotImplementedError
-
-    def read_tasks(self, rows: np.ndarray) -> np.ndarray:
-        """As `read_labels`, for a source that has targets."""
-        raise NotImplementedError
-
-    def empty_columns(self, count: int) -> list[np.ndarray]:
-        """Of a table: room for `count` rows of x, and of y if it has targets."""
-        raise NotImplementedError
-
-    def gather(self, rows: np.ndarray, places: np.ndarray, columns: list[np.ndarray]) -> None:
-        """Of a table: write `rows` to `places` in `columns`."""
-        raise NotImplementedError
-
-    def read_ahead(self, rows: np.ndarray) -> None:
-        """Of a table: have the disk begin to read `rows`."""
-
-    @property
-    def reader(self) -> Reader | None:
-        """What the kernels read it through, in place. With None it is packed into a store."""
-        return self.store
-
-    def is_read_in_place(self, encoding: Encoding) -> bool:
-        """Whether `reader` serves a loader that asks for `encoding`. If not, it is packed."""
-        return self.reader is not None
-
-    @property
-    def hidden_files(self) -> str | None:
-        """What it is, if it may read files that we cannot see, and so cannot stage."""
-        return "a dataset that reads its samples by itself" if self.is_users_code else None
-
-    def obstacle(self, may_run_code: bool) -> str | None:
-        """Why the kernels cannot serve it, if they cannot."""
-        return None
-
-    def ticket(self, row: int, encoding: Encoding) -> Any:
-        """What a worker process is sent: the sample, or something whose `read()` gives it."""
-        return self.sample(row)
-
-    @property
-    def origin(self) -> Any:
-        """Names its store's folder. It stays the same while the samples change."""
-        return self.identity
-
-    def stored(self, row: int, encoding: Encoding) -> ImageRecord:
-        """The sample as a store keeps it."""
-        sample = self.sample(row)
-        assert isinstance(sample, ImageRecord)
-        return sample
-
-    def stamps(self) -> np.ndarray:
-        """A key of each sample's name, and a stamp that changes with its contents: [N, 2]."""
-        stamps = np.empty((self.size, 2), np.int64)
-        for row in range(self.size):
-            sample = self.stored(row, Encoding())
-            stamps[row] = row, key_of(row, sample.height, sample.data)
-            heartbeat.beat()
-        return stamps
-
-    def survey(self) -> Survey:
-        stamps = cache(self.stamps)
-        name = f"stamps/{key_of(str(self.origin), self.identity)}"
-        return Survey(distributed.once(name, lambda: key_of(stamps())), stamps)
-
-    def is_stored_as(self, row: int, earlier: ImageRecord, encoding: Encoding) -> bool:
-        """Whether packing `row` again would give `earlier`."""
-        sample = self.stored(row, encoding)
-        if earlier.kind == RAW and sample.kind == ENCODED:  # as a .beton file keeps a large PNG
-            sample = ImageRecord.raw(pixels_of(sample))
-        return sample[1:] == earlier[1:] and np.array_equal(sample.data, earlier.data)
-
-    def files(self) -> Iterable[Path] | None:
-        """Those that it reads, whose rights its copies get. None if they are not known."""
-        return None if self.store is None else self.store.paths
-
-    def file_names(self) -> dict[str, np.ndarray]:
-        """If each row is a file: `names`, their bytes end to end, and `name_ends`, [N + 1]."""
-        return {}
-
-    def has_lost(self, name: str) -> bool:
-        """Whether a file that was once among its `file_names` no longer exists."""
-        return False
-
-    def copy_of(self, row: int, encoding: Encoding) -> ImageRecord | Sample:
-        """The sample in memory of its own, so that it outlives the source."""
-        sample = self.stored(row, encoding)
-        return sample._replace(data=sample.data.copy())
+    def _read_ahead(self, rows: np.ndarray) -> None:
+        """Have the disk begin to read `rows`."""
 
 
-class ImageArray(Source):
-    """Images in one uint8 array of shape [N, height, width, channels], read in place."""
+class InMemoryImages(Source):
+    """Images in this process's memory, which the kernels read in place."""
 
-    def __init__(self, pixels: np.ndarray) -> None:
-        super().__init__(len(pixels))
-        self.pixels = np.ascontiguousarray(pixels)
-
-    @cached_property
-    def identity(self) -> int:
-        return key_of(str(self.pixels.shape), self.pixels)
-
-    def sample(self, row: int) -> ImageRecord:
-        return ImageRecord.raw(self.pixels[row])
-
-    @property
-    def reader(self) -> Reader:
-        return self
-
-    @property
-    def hidden_files(self) -> str | None:
-        owner: Any = self.pixels
-        while isinstance(owner, np.ndarray | memoryview):
-            owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-        return "a memory-mapped array" if isinstance(owner, mmap.mmap) else None
-
+    @abstractmethod
     def records(self, rows: np.ndarray) -> np.ndarray:
-        _, height, width, channels = self.pixels.shape
-        stride = height * width * channels
-        table = np.empty((len(rows), COLUMNS), np.int64)
-        table[:] = 0, stride, height, width, channels, RAW, 0
-        table[:, ADDRESS] = self.pixels.ctypes.data + rows * stride
-        return table
-
-
-class CopySource(Source):
-    """Samples that were copied out of their sources, so that those can be freed."""
-
-    def __init__(
-        self, samples: list[ImageRecord | Sample], ids: np.ndarray, table: np.ndarray
-    ) -> None:
-        super().__init__(len(samples))
-        self.samples = samples
-        self._ids = ids
-        self.table = table
-
-    @cached_property
-    def identity(self) -> int:
-        return key_of(self._ids)
-
-    def ids(self, rows: np.ndarray) -> np.ndarray:
-        return self._ids[rows]
-
-    def sample(self, row: int) -> ImageRecord | Sample:
-        return self.samples[row]
-
-    def records(self, rows: np.ndarray) -> np.ndarray:
-        return self.table[rows]
-
-    @property
-    def reader(self) -> Any:
-        return self
-
-    def obstacle(self, may_run_code: bool) -> str | None:
-        holds_images = self.table[:, ADDRESS].all()
-        return None if holds_images else "the replayed samples are not plain uint8 images"
-
-    def copy_of(self, row: int, encoding: Encoding) -> ImageRecord | Sample:
-        return self.samples[row]
+        """Return the table of `images.records` for `rows`."""

@@ -8,9 +8,12 @@ from cltoolkit.base.errors import InputError
 from cltoolkit.benchmarks import Benchmark
 from cltoolkit.benchmarks.benchmark import transforms_for
 from cltoolkit.data import Dataset, published
+from cltoolkit.data.formats.shards import ShardReader
 from cltoolkit.data.published import registry
+from cltoolkit.data.published.shard_splits import find_splits
+from cltoolkit.data.remote.objects import is_url
 from cltoolkit.experiment import imports, named
-from cltoolkit.experiment.corpora import build_corpora
+from cltoolkit.experiment.corpora import build_corpora, storage_of, token_files
 from cltoolkit.experiment.preprocessing import has_earlier_defaults
 from cltoolkit.experiment.schema import BenchmarkSection, Config, is_import_path
 from cltoolkit.experiment.transforms import build_transforms
@@ -60,6 +63,25 @@ def build_benchmark(config: Config) -> Benchmark:
     else:
         _refuse_unused(config, _TRANSFORM_KEYS, "its own transform")
     return _reshaped(benchmark, section, config.seed)
+
+
+def check_remote_data(config: Config) -> bool:
+    """Return whether the data lies at URLs. If so, check that it is there, and fetch nothing."""
+    section = config.benchmark
+    if any(map(is_url, [*(section.corpora or ()), *(section.test_corpora or ())])):
+        for key in "corpora", "test_corpora":
+            token_files(config, key)
+        return True
+    if (
+        section.stream is None
+        and section.dataset in registry.SHARD_FORMATS
+        and is_url(section.root)
+    ):
+        registry.check_arguments(section.dataset, section.args)
+        shard_format = registry.SHARD_FORMATS[section.dataset](**section.args)
+        find_splits(str(section.root), ShardReader(shard_format, 3, False, storage_of(config)))
+        return True
+    return False
 
 
 def _refuse_unused(config: Config, keys: tuple[str, ...], has: str) -> None:
@@ -184,5 +206,7 @@ def _splits(config: Config) -> tuple[Any, Any]:
         seed=_split_seed(config),
         nested=bool(section.nested) or has_earlier_defaults(config),
         cache_dir=config.loader.cache_dir,
+        download_dir=config.loader.stage_dir,
+        download_gigabytes=config.loader.download_gigabytes,
         **args,
     )

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from cltoolkit import distributed
-from cltoolkit.augment.pipelines import Pipelines
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.options import LoaderOptions
 from cltoolkit.experiment.build import build
@@ -59,7 +58,7 @@ def measure(config: Config, seconds: float) -> Speeds:
     benchmark = with_targets(benchmark, setup)
     shard(setup.model, setup.optimizer, setup.train, device)
     experience = benchmark.stream[0]
-    pipelines = Pipelines(benchmark.transform)
+    pipelines = setup.pipelines(benchmark.transform)
     data = experience.train.compact()
 
     def engine_for(options: LoaderOptions) -> Engine:

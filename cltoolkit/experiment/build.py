@@ -61,9 +61,10 @@ def build(config: Config) -> tuple[Trainer, Benchmark]:
         callbacks=[_callback(part, n) for n, part in enumerate(config.callbacks or ())],
         metrics={name: _metric(path, name) for name, path in (config.metrics or {}).items()},
         scheduler=build_scheduler(config.scheduler) if config.scheduler else None,
+        collate_fn=_collate_fn(config.train.collate_fn),
         config=config,
         **{name: settings[name] for name in ("loader", "eval", "checkpoint", "wandb")},
-        **config.train.model_dump(exclude={"augment"}),
+        **config.train.model_dump(exclude={"augment", "collate_fn"}),
     )
     return trainer, benchmark
 
@@ -104,6 +105,10 @@ def build_objective(config: Config) -> objectives.Objective:
 def _callback(section: OwnPart, number: int) -> strategies.Callback:
     key = f"callbacks.{number}"
     return imports.construct(imports.load(section.name, f"{key}.name"), key, {}, section.args)
+
+
+def _collate_fn(path: str | None) -> Any:
+    return None if path is None else imports.load(path, "train.collate_fn")
 
 
 def _metric(path: str, name: str) -> Any:

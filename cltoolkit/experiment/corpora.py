@@ -2,14 +2,16 @@
 
 import glob
 from pathlib import Path
+from typing import Any
 
 from cltoolkit import benchmarks
 from cltoolkit.base import files
 from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError
-from cltoolkit.data import Dataset, from_tokens
-from cltoolkit.data.dataset import join
-from cltoolkit.data.formats import tokenising
+from cltoolkit.data import Dataset
+from cltoolkit.data.formats import tokenising, tokens
+from cltoolkit.data.locations import Storage
+from cltoolkit.data.remote.objects import is_url
 from cltoolkit.experiment.schema import Config
 
 TEST_TOKENS = 2**20  # the most that is held out of a corpus, by default
@@ -17,8 +19,16 @@ TEST_TOKENS = 2**20  # the most that is held out of a corpus, by default
 
 def build_corpora(config: Config) -> benchmarks.Benchmark:
     section = config.benchmark
-    trains = _windows(config, "corpora")
-    tests = _windows(config, "test_corpora")
+    assert section.length is not None
+    storage = storage_of(config)
+    corpora = token_files(config, "corpora")
+    test_corpora = token_files(config, "test_corpora")
+    room = storage.reserve(file for corpus in (*corpora, *test_corpora) for file in corpus)
+    trains, tests = (
+        [tokens.read_files(corpus, section.length, None, storage) for corpus in listed]
+        for listed in (corpora, test_corpora)
+    )
+    del room  # all had to fit before the first download
     if not tests:
         splits = [_split(corpus, number, config) for number, corpus in enumerate(trains)]
         trains = [train for train, _ in splits]
@@ -26,12 +36,9 @@ def build_corpora(config: Config) -> benchmarks.Benchmark:
     return benchmarks.from_stream(trains, tests, keep_past=section.keep_past)
 
 
-def _windows(config: Config, key: str) -> list[Dataset]:
-    length = config.benchmark.length
-    assert length is not None
-    return [
-        join([from_tokens(path, length) for path in paths]) for paths in token_files(config, key)
-    ]
+def storage_of(config: Config) -> Storage:
+    loader = config.loader
+    return Storage(loader.cache_dir, None, loader.stage_dir, loader.download_gigabytes)
 
 
 def _split(corpus: Dataset, number: int, config: Config) -> tuple[Dataset, Dataset]:
@@ -51,11 +58,13 @@ def _split(corpus: Dataset, number: int, config: Config) -> tuple[Dataset, Datas
     return corpus.subset(slice(-held)), corpus.subset(slice(-held, None))
 
 
-def token_files(config: Config, key: str) -> list[list[Path]]:
+def token_files(config: Config, key: str) -> list[list[Any]]:
     """Those of each corpus in benchmark.`key`. Text is tokenised into the cache, once."""
     section = config.benchmark
-    corpora = [_matches(pattern, key) for pattern in getattr(section, key) or ()]
-    if not any(tokenising.is_text(paths[0]) for paths in corpora):
+    corpora = [
+        _matches(pattern, key, storage_of(config)) for pattern in getattr(section, key) or ()
+    ]
+    if not any(tokenising.is_text(Path(paths[0].name)) for paths in corpora):
         return corpora
     name = _tokenizer_name(config)
     if name is None:
@@ -65,7 +74,7 @@ def token_files(config: Config, key: str) -> list[list[Path]]:
     cache = files.cache_folder(config.loader.cache_dir)
     return [
         [tokenising.cached(paths, tokenizer, field, cache)]
-        if tokenising.is_text(paths[0])
+        if tokenising.is_text(Path(paths[0].name))
         else paths
         for paths in corpora
     ]
@@ -87,7 +96,15 @@ def save_tokenizer(config: Config, folder: Path) -> None:
         say(f"{folder} has no tokenizer, so load that from where you got it. {error}")
 
 
-def _matches(pattern: str, key: str) -> list[Path]:
+def _matches(pattern: str, key: str, storage: Storage) -> list[Any]:
+    if is_url(pattern):
+        found = storage.find(pattern, tokens.SUFFIXES)
+        if tokenising.is_text(Path(found[0].name)):
+            raise InputError(
+                f"benchmark.{key} has text at a URL. Tokenise it with `cltoolkit pack FILE "
+                "--tokenizer NAME`, and give the URL of the .npy file."
+            )
+        return found
     path = files.expand(pattern)
     paths = [path] if path.is_file() else sorted(map(Path, glob.glob(str(path))))
     if not paths or not all(match.is_file() for match in paths):

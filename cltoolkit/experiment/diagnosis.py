@@ -65,17 +65,17 @@ def choices(config: Config) -> dict[str, str]:
         "evaluation": ((first.test or examples).compact(), benchmark.eval_transform),
     }
     for use, (data, transform) in uses.items():
-        backend, why = engine.choice(data, Pipelines(transform), evaluation=use == "evaluation")
-        if backend == "ffcv":
-            why = _ffcv_way(engine.ffcv_obstacle(data), benchmark, use)
-        chosen[f"Backend for {use}"] = f"{backend} ({why})"
+        backend, why = engine.choose(data, Pipelines(transform), evaluation=use == "evaluation")
+        if backend is engine.ffcv:
+            why = _ffcv_way(engine.ffcv.files.why_no_loader(data), benchmark, use)
+        chosen[f"Backend for {use}"] = f"{backend.name} ({why})"
     return chosen
 
 
-def _ffcv_way(obstacle: str | None, benchmark: Benchmark, use: str) -> str:
+def _ffcv_way(reason: str | None, benchmark: Benchmark, use: str) -> str:
     """What the log of a run would say. Here there are no ranks, and no replay has begun."""
-    if obstacle is not None:
-        return without_loader(obstacle).why
+    if reason is not None:
+        return without_loader(reason).why
     way = "an ffcv.Loader, with distributed=True when there are several ranks"
     if not benchmark.stream.keep_past:
         return f"{way}; none for replay or for data that this lazy stream makes as it goes"

@@ -21,7 +21,6 @@ from cltoolkit.experiment.schema import Config, is_import_path
 from cltoolkit.experiment.transforms import shape_after
 from cltoolkit.models.libraries import causal_model, with_lora
 from cltoolkit.objectives import Classification, LanguageModel, Objective
-from cltoolkit.training.targets import first_sample
 
 
 def build_model(config: Config, benchmark: Benchmark, objective: Objective) -> nn.Module:
@@ -70,7 +69,7 @@ def _offered(benchmark: Benchmark, objective: Objective, make: Any) -> dict[str,
     elif isinstance(objective, LanguageModel):
         return offered
     elif _takes(make, "classes"):
-        _, target = first_sample(examples.with_own_targets())
+        _, target = examples.with_own_targets().example()
         offered["classes"] = benchmark.classes or math.prod(np.shape(target))
     if isinstance(objective, Classification) or _takes(make, "shape"):
         offered["shape"] = shape_after(benchmark.eval_transform, examples)

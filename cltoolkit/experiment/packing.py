@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from cltoolkit.augment.pipelines import Pipelines
-from cltoolkit.base.errors import InputError
+from cltoolkit.base.console import say
+from cltoolkit.base.errors import InputError, Interrupted
 from cltoolkit.benchmarks import Benchmark
 from cltoolkit.data.dataset import Dataset
 from cltoolkit.data.store.packing import check
@@ -13,6 +14,8 @@ from cltoolkit.data.store.reader import Store
 from cltoolkit.experiment.benchmark import build_benchmark
 from cltoolkit.experiment.schema import Config
 from cltoolkit.loading.engine import Engine
+from cltoolkit.loading.stores import lies_in_files
+from cltoolkit.recording import preemption
 
 
 def needs_packing(config: Config) -> bool:
@@ -22,7 +25,7 @@ def needs_packing(config: Config) -> bool:
     if backend != "auto":
         return backend != "torch"
     first, *_ = next(_datasets(benchmark))
-    return any(source.lies_in_files for source in first.sources)
+    return any(map(lies_in_files, first.sources))
 
 
 def pack(config: Config) -> list[Store]:
@@ -31,10 +34,18 @@ def pack(config: Config) -> list[Store]:
     options = benchmark.loader_options(config.loader).model_copy(update={"stage_dir": None})
     engine = Engine(options, torch.device("cpu"), quiet=True, ffcv=benchmark.ffcv)
     stores: dict[Store | None, None] = {}
-    for images, pipelines, evaluation in _datasets(benchmark):
-        engine.prepare(images, pipelines, evaluation)
-        stores |= dict.fromkeys(map(engine.store_of, images.sources))
+
+    def pack_all() -> None:
+        for images, pipelines, evaluation in _datasets(benchmark):
+            engine.prepare(images, pipelines, evaluation)
+            stores.update(dict.fromkeys(map(engine.stores.open_store, images.sources)))
+
+    with preemption.listening():
+        signal = preemption.stoppable(pack_all)[1] or preemption.received()
     engine.close()
+    if signal:
+        say("Stopped. Run the same command again to go on.")
+        raise Interrupted(signal, 0)
     return [store for store in stores if store is not None]
 
 

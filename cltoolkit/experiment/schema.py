@@ -249,6 +249,7 @@ class OwnPart(Part):
 
 class TrainSection(TrainOptions):
     augment: list[Annotated[str, _one_of(AUGMENTATIONS)]] | None = None
+    collate_fn: ImportPath | None = None
 
 
 class Config(Section):

@@ -120,12 +120,18 @@ def _as_overrides(point: Mapping[str, Any]) -> list[str]:
 def check_and_download(runs: Sequence[Run]) -> list[Config]:
     """Build each different experiment, as its job will. Returns one config for each set of data."""
     from cltoolkit.experiment import build
+    from cltoolkit.experiment.benchmark import check_remote_data
 
     configs = [run.config for run in runs if run.config is not None]
     harmless: Any = {"seed": True, "output": True, "wandb": True, "optimizer": {"lr"}}
+    local = []
     for config in _distinct(configs, exclude=harmless):
-        build.build(config)
-    return _distinct(configs, include={"benchmark": True, "loader": True, "train": {"augment"}})
+        if check_remote_data(config):  # each node downloads that for itself
+            build.build_strategy(config.strategy, "strategy")
+        else:
+            build.build(config)
+            local.append(config)
+    return _distinct(local, include={"benchmark": True, "loader": True, "train": {"augment"}})
 
 
 def _distinct(configs: Sequence[Config], **fields: Any) -> list[Config]:

@@ -1,10 +1,9 @@
 """What a loader yields, and the work from which backends make it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 import torch
@@ -116,30 +115,46 @@ def sampled_pass(
     )
 
 
-def labels_of(job: Job, rows: Dataset) -> np.ndarray:
-    """y, task, id, group and index of a job's `rows`, as one array [5, rows]."""
-    return np.array(
-        (rows.known_targets, rows.known_tasks, rows.ids, job.draw.group, job.draw.index)
+class Block(NamedTuple):
+    """The inputs of one or more steps, as a backend has made them."""
+
+    x: Any
+    y: Any = None  # None where the targets are the labels
+    finish: Callable[[Any], Any] | None = (
+        None  # makes the inputs from `x`, once it is on the device
     )
+    keeps_layout: bool = False  # its images stay in the memory format that they have
 
 
-def split(job: Job, x: Any, labels: Sequence[Any], world: int) -> Iterator[Batch]:
-    """Cut a job's results into its batches. They are numpy arrays or tensors."""
-    sizes = job.sizes
-    columns = [list(pieces(column, sizes)) for column in (x, *labels)]  # cheaper all at once
-    return assembled(job, zip(*columns, strict=True), world)
+class Chunk(NamedTuple):
+    """What a backend yields for a job."""
+
+    job: Job
+    labels: np.ndarray  # from `labels_of`
+    blocks: Block | Iterable[Block]  # one for all steps, or one for each
 
 
-def assembled(job: Job, fields: Iterable[Sequence[Any]], world: int) -> Iterator[Batch]:
-    """A job's batches, from the x, y, task, id, group and index of each."""
-    local_counts = job.draw.local_counts.tolist()
-    global_counts = job.draw.global_counts.tolist()
-    for own, local, whole in zip(fields, local_counts, global_counts, strict=True):
-        yield Batch(*own, local, whole, sum(local) * world / (sum(whole) or 1))  # type: ignore
+def labels_of(job: Job, rows: Dataset, tasks: Any = None) -> np.ndarray:
+    """Return the y, task, id, group and index of a job's `rows`, as one array [5, rows].
+
+    With `tasks`, a worker has read the samples, and no label is looked up.
+    """
+    first = (rows.targets, rows.tasks) if tasks is None else (rows.known_targets, tasks)
+    return np.array((*first, rows.ids, job.draw.group, job.draw.index))
 
 
-def pieces(column: Any, sizes: list[int]) -> Iterable[Any]:
-    if isinstance(column, np.ndarray):  # a tensor each, so that saving one does not save them all
-        bounds = pairwise(accumulate(sizes, initial=0))
-        return (torch.from_numpy(column[start:stop]) for start, stop in bounds)
-    return [column] if len(sizes) == 1 else column.split(sizes)
+class Backend(Protocol):
+    """A way to make batches on the host. The engine takes the first of a list that can."""
+
+    name: str
+
+    def unsupported(self, data: Dataset, pipelines: Pipelines, evaluation: bool) -> str | None:
+        """Return why it cannot serve `data`, if it cannot. This builds no store."""
+
+    def prepare(self, data: Dataset) -> None:
+        """Build and open the stores that a pass over `data` will read."""
+
+    def chunks(self, work: Pass) -> Generator[Chunk, None, None]: ...
+
+    def close(self) -> None:
+        """Stop all threads and workers. A later pass starts new ones."""

@@ -1,4 +1,4 @@
-"""Batches of rows that are numbers already: tokens, or cached features. They need only a gather."""
+"""The `gather` backend, for rows that are arrays already, such as tokens or cached features."""
 
 import resource
 from collections.abc import Generator, Iterator
@@ -6,12 +6,12 @@ from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
-import torch
 
+from cltoolkit.augment.pipelines import Pipelines
 from cltoolkit.base.errors import InputError
 from cltoolkit.data.dataset import Dataset
-from cltoolkit.loading.batch import Batch, Job, Pass, assembled, labels_of, pieces
-from cltoolkit.loading.prefetcher import DeviceFeed
+from cltoolkit.data.source import Gatherable
+from cltoolkit.loading.batch import Block, Chunk, Pass, labels_of
 
 JOB_ROWS = 2**13
 MAX_JOB_STEPS = 256
@@ -20,21 +20,50 @@ MAX_JOB_STEPS = 256
 JOBS_READ_AHEAD = 32
 
 
-def batches(work: Pass, feed: DeviceFeed) -> Generator[Batch, None, None]:
-    data = work.data.compact()
-    _require_one_shape(data)
-    steps = min(max(JOB_ROWS // max(work.local_batch_size, 1), 1), MAX_JOB_STEPS)
-    taken = ((job, data.take(job.positions)) for job in work.jobs(steps))
-    jobs_to_read_ahead = 0
-    for present, following in pairwise(chain(taken, [None])):
-        assert present is not None
-        job, rows = present
-        reads_before = _disk_reads()
-        if jobs_to_read_ahead > 0 and following is not None:
-            _read_ahead(following[1])
-        yield from assembled(job, _fields(job, rows, feed), work.world)
-        has_read = _disk_reads() > reads_before
-        jobs_to_read_ahead = JOBS_READ_AHEAD if has_read else jobs_to_read_ahead - 1
+class GatherBackend:
+    name = "gather"
+
+    def unsupported(self, data: Dataset, pipelines: Pipelines, evaluation: bool) -> str | None:
+        if not all(isinstance(source, Gatherable) for source in data.sources):
+            return "the rows are not all arrays of a Gatherable source"
+        if not pipelines.only_stacks:
+            return "there is a collate_fn"
+        if any(pipeline.steps for pipeline in pipelines.each):
+            raise InputError(
+                "Tokens, and other rows that are gathered, go to the model as they are. Leave the "
+                "transform out."
+            )
+        return None
+
+    def prepare(self, data: Dataset) -> None:
+        sources: Any = data.sources
+        kinds = sorted({_kind_of(source._first_row) for source in sources})
+        if len(kinds) > 1:
+            raise InputError(
+                f"Rows of {kinds[0]} and of {kinds[1]} cannot share a batch. Give all sources one "
+                "shape and type, and all corpora one length."
+            )
+
+    def chunks(self, work: Pass) -> Generator[Chunk, None, None]:
+        steps = min(max(JOB_ROWS // max(work.local_batch_size, 1), 1), MAX_JOB_STEPS)
+        taken = ((job, work.data.take(job.positions)) for job in work.jobs(steps))
+        jobs_to_read_ahead = 0
+        for present, following in pairwise(chain(taken, [None])):
+            assert present is not None
+            job, rows = present
+            reads_before = _disk_reads()
+            if jobs_to_read_ahead > 0 and following is not None:
+                _read_ahead(following[1])
+            yield Chunk(job, labels_of(job, rows), _gathered(rows, job.sizes))
+            has_read = _disk_reads() > reads_before
+            jobs_to_read_ahead = JOBS_READ_AHEAD if has_read else jobs_to_read_ahead - 1
+
+    def close(self) -> None:
+        pass
+
+
+def _kind_of(columns: list[np.ndarray]) -> str:
+    return " with ".join(f"{column.dtype} {column.shape[1:]}" for column in columns)
 
 
 def _disk_reads() -> int:
@@ -43,45 +72,24 @@ def _disk_reads() -> int:
     return usage.ru_majflt + usage.ru_inblock
 
 
-def _read_ahead(rows: Dataset) -> None:
-    for source, where in rows.by_source():
-        source.read_ahead(rows.rows[where])
+def _read_ahead(rows: Any) -> None:
+    for source, _, own in rows.by_source():
+        source._read_ahead(own)
 
 
-def _fields(job: Job, rows: Dataset, feed: DeviceFeed) -> Iterator[list[Any]]:
-    """The tensors of each batch. A source's own targets take the place of the labels."""
-    on_cpu = feed.device.type == "cpu"
-    as_tensor = torch.from_numpy if on_cpu else feed.send
-    sizes = job.sizes
-    labels = labels_of(job, rows)[1 if rows.has_own_targets else 0 :]
-    label_columns = [pieces(column, sizes) for column in (labels if on_cpu else feed.send(labels))]
-    for columns, *rest in zip(_gathered(rows, sizes), *label_columns, strict=True):
-        yield [*map(as_tensor, columns), *rest]
-
-
-def _gathered(rows: Dataset, sizes: list[int]) -> Iterator[list[np.ndarray]]:
-    """One batch at a time, so that the next can use the same memory while it is in the cache."""
+def _gathered(rows: Any, sizes: list[int]) -> Iterator[Block]:
+    """One step at a time, so that the next can use the same memory while it is in the cache."""
     starts = np.cumsum([0, *sizes])
     in_job = np.arange(len(rows))
     in_batch = in_job - np.repeat(starts[:-1], sizes)
     shares = [
-        (source, rows.rows[where], in_batch[where], in_job[where].searchsorted(starts).tolist())
-        for source, where in rows.by_source()
+        (source._gather_into, own, in_batch[where], in_job[where].searchsorted(starts).tolist())
+        for source, where, own in rows.by_source()
     ]
-    empty_columns = rows.sources[0].empty_columns
+    kinds = [(column.shape[1:], column.dtype) for column in rows.sources[0]._first_row]
     for step, size in enumerate(sizes):
-        columns = empty_columns(size)
-        for source, own_rows, places, bounds in shares:
-            span = slice(bounds[step], bounds[step + 1])
-            source.gather(own_rows[span], places[span], columns)
-        yield columns
-
-
-def _require_one_shape(data: Dataset) -> None:
-    shapes = {source.empty_columns(0)[0].shape[1:] for source in data.sources}
-    if len(shapes) > 1:
-        first, second = sorted(shapes)[:2]
-        raise InputError(
-            f"Rows of the shapes {first} and {second} cannot share a batch. Give all corpora one "
-            "length."
-        )
+        columns: list[Any] = [np.empty((size, *shape), dtype) for shape, dtype in kinds]
+        for gather_into, own, places, bounds in shares:
+            if (start := bounds[step]) < (stop := bounds[step + 1]):
+                gather_into(own[start:stop], places[start:stop], columns)
+        yield Block(*columns)

@@ -38,17 +38,17 @@ class Loader:
     """
 
     def __init__(
-        self, data: Dataset, transform: Transforms, sampler: DistributedGroupSampler, engine: Engine
+        self, data: Dataset, pipelines: Pipelines, sampler: DistributedGroupSampler, engine: Engine
     ) -> None:
         self._data = data
         self._sampler = sampler
         self._engine = engine
-        self._pipelines = pipelines = Pipelines(transform)
-        self.backend: str = self._engine.prepare(self._data, pipelines)
+        self._pipelines = pipelines
+        self.backend: str = engine.prepare(data, pipelines).name
         self.ffcv_distributed: bool = False
         if self.backend == "ffcv":
             first_pass = sampled_pass(self._data, pipelines, self._sampler, epoch=0)
-            self.ffcv_distributed = self._engine.ffcv_way(first_pass).distributed
+            self.ffcv_distributed = engine.ffcv.way(first_pass).distributed
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -142,6 +142,7 @@ def make_loader(
         num_replicas: The number of ranks; from torch.distributed by default.
         rank: This process's rank; from torch.distributed by default.
         collate_fn: Takes a list of transformed samples, and returns (x, y). It needs "torch".
+            `data.Collate` is one that pads.
         device: Where the batches arrive.
         channels_last: Whether images have that memory format.
         ffcv: For that backend: a "pipeline" of FFCV's own operations in place of `transform`, and
@@ -170,10 +171,8 @@ def make_loader(
         rank=rank,
         oversample=oversample,
     )
-    engine = Engine(
-        options, _device(device), channels_last=channels_last, collate_fn=collate_fn, ffcv=setup
-    )
-    return Loader(join(parts).compact(), transform, sampler, engine)
+    engine = Engine(options, _device(device), channels_last=channels_last, ffcv=setup)
+    return Loader(join(parts).compact(), Pipelines(transform, collate_fn), sampler, engine)
 
 
 def _ffcv_setup(ffcv: Mapping[str, Any] | None, transform: Transforms) -> FfcvSetup:

@@ -1,78 +1,83 @@
 """Small datasets that live on the GPU whole, and are augmented there."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Generator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from cltoolkit.augment import planning
+from cltoolkit.augment import on_device, planning
+from cltoolkit.augment.pipelines import Pipelines
 from cltoolkit.data.dataset import Dataset
-from cltoolkit.data.source import ImageArray, Source
-from cltoolkit.loading import prefetcher
-from cltoolkit.loading.batch import Batch, Job, Pass, labels_of, split
-from cltoolkit.loading.packed import GPU_JOB_BYTES, steps_that_fill
-from cltoolkit.loading.prefetcher import DeviceFeed
+from cltoolkit.data.formats.arrays import ImageArray
+from cltoolkit.data.source import Source
+from cltoolkit.loading.batch import Block, Chunk, Job, Pass, labels_of
+from cltoolkit.loading.packed import GPU_JOB_BYTES, steps_that_fill, unsupported_by_kernels
 from cltoolkit.loading.readers import Readers
 
 MAX_SOURCES = 8  # each costs a round of kernel launches per job
 
 
 class ResidentBackend:
-    def __init__(self, readers: Readers, feed: DeviceFeed, limit_in_bytes: int) -> None:
+    name = "packed"  # to users it is a case of that one
+
+    def __init__(self, readers: Readers, device: torch.device, limit_in_bytes: int) -> None:
         self._readers = readers
-        self._feed = feed
+        self._device = device
         self._limit = limit_in_bytes
         self._uploaded: weakref.WeakKeyDictionary[Source, torch.Tensor] = (
             weakref.WeakKeyDictionary()
         )
 
-    def suits(self, work: Pass) -> bool:
-        """Whether the data is a few arrays that fit beside those uploaded, and is only cropped."""
-        sources: Any = work.data.sources
-        pipelines = work.pipelines
-        needs_kernels = pipelines.resamples or pipelines.stages > 1 or pipelines.has_noise
-        if needs_kernels or len(sources) > MAX_SOURCES:
-            return False
-        if not all(isinstance(source, ImageArray) for source in sources):
-            return False
-        held: Any = {*sources, *self._uploaded}
-        return sum(source.pixels.nbytes for source in held) <= self._limit
+    def unsupported(self, data: Dataset, pipelines: Pipelines, evaluation: bool) -> str | None:
+        if pipelines.resamples or pipelines.stages > 1 or pipelines.has_noise:
+            return "the transform does more than crop, pad, flip and erase"
+        held: Any = {*data.sources, *self._uploaded}
+        if len(data.sources) > MAX_SOURCES or not all(isinstance(one, ImageArray) for one in held):
+            return "the data is not a few arrays"
+        if sum(source.pixels.nbytes for source in held) > self._limit:
+            return "the arrays do not fit beside those that are on the GPU"
+        return unsupported_by_kernels(data, pipelines, self._readers)
 
-    def batches(self, work: Pass) -> Iterator[Batch]:
+    def prepare(self, data: Dataset) -> None:
+        self._readers.open(data)
+
+    def chunks(self, work: Pass) -> Generator[Chunk, None, None]:
         example: Any = work.data.sources[0]
         batch_bytes = work.local_batch_size * 4 * example.pixels[0].size
         for job in work.jobs(steps_that_fill(GPU_JOB_BYTES, batch_bytes)):
-            x, labels = self._feed.beside_step(lambda: self._make(work, job))  # noqa: B023
-            yield from split(job, x, list(labels), work.world)
+            rows = work.data.take(job.positions)
+            yield Chunk(job, labels_of(job, rows), self._block(work, job, rows))
 
-    def _make(self, work: Pass, job: Job) -> list[Any]:
-        feed = self._feed
-        rows = work.data.take(job.positions)
-        labels = feed.send(labels_of(job, rows))
-        if len(rows):
-            return [self._pixels(work, rows, job.draw.key, job.draw.group), labels]
-        zero = np.zeros(1, np.int64)
-        return [self._pixels(work, work.data.take(zero), zero, zero)[:0], labels]
+    def _block(self, work: Pass, job: Job, rows: Dataset) -> Block:
+        """Only the work table and the rows' numbers cross to the GPU."""
+        count = len(rows)
+        keys, groups = job.draw.key, job.draw.group
+        if not count:  # one row shows the shape
+            keys = groups = np.zeros(1, np.int64)
+            rows = work.data.take(keys)
+        table = planning.plan(self._readers.records(rows), keys, groups, work.pipelines).table
+        shape = planning.shape_of(table, work.pipelines)
+        sources, places, numbers = zip(*rows.by_source(), strict=True)
+        sent = table, work.pipelines.normalisation, list(places), list(numbers)
+        return Block(sent, finish=partial(self._pixels, work.pipelines, sources, shape, count))
 
-    def _pixels(self, work: Pass, rows: Dataset, keys: np.ndarray, groups: np.ndarray) -> Any:
-        feed = self._feed
-        plan = planning.plan(self._readers.records(rows), keys, groups, work.pipelines)
-        channels, height, width = planning.shape_of(plan.table, work.pipelines)
-        table = feed.send(plan.table)
-        pixels = torch.empty(
-            len(rows), height, width, channels, dtype=torch.uint8, device=feed.device
-        )
-        for source, where in rows.by_source():
-            places = where if isinstance(where, slice) else feed.send(where)
-            own_rows = feed.send(rows.rows[where])
-            pixels[places] = prefetcher.window(
-                self._upload(source), own_rows, table[places], (height, width)
-            )
-        return feed.finish(pixels, table, work.pipelines)
+    def _pixels(
+        self, pipelines: Pipelines, sources: Any, shape: tuple[int, ...], count: int, sent: Any
+    ) -> torch.Tensor:
+        table, normalisation, places, numbers = sent
+        channels, *size = shape
+        pixels = torch.empty(len(table), *size, channels, dtype=torch.uint8, device=self._device)
+        for source, where, rows in zip(sources, places, numbers, strict=True):
+            pixels[where] = on_device.window(self._upload(source), rows, table[where], size)
+        return on_device.finish(pixels, table, normalisation, pipelines)[:count]
 
     def _upload(self, source: Any) -> torch.Tensor:
         if source not in self._uploaded:
-            self._uploaded[source] = torch.tensor(source.pixels, device=self._feed.device)
+            self._uploaded[source] = torch.tensor(source.pixels, device=self._device)
         return self._uploaded[source]
+
+    def close(self) -> None:
+        pass

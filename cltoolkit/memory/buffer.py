@@ -1,6 +1,5 @@
 """A replay buffer: references to samples of the stream, and any values stored beside them."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,9 @@ from cltoolkit import distributed
 from cltoolkit.base.errors import InputError, suggestion, whole_number
 from cltoolkit.benchmarks.stream import Experience
 from cltoolkit.data import fields
-from cltoolkit.data.dataset import Dataset, empty_dataset, join
+from cltoolkit.data.dataset import Dataset, chain, join
+from cltoolkit.data.index import grouped
+from cltoolkit.memory.samples import MAX_SOURCES, Copier, HeldSamples, are_arrays
 from cltoolkit.memory.slots import EXPERIENCE, POSITION, Slots
 
 POLICIES = ("class-balanced", "reservoir")
@@ -49,9 +50,13 @@ class Buffer:
             raise InputError(f"buffer_size is {size}, and the limit is {MAX_SIZE:,}. Lower it.")
         self.slots = Slots.empty(self.size, balanced=policy == "class-balanced")
         self.stored: dict[str, torch.Tensor] = {}  # each [size, ...]; NaN until first stored
-        self._earlier = empty_dataset()  # by slot, as they were when this experience began
+        self._earlier = HeldSamples(self.size)  # by slot, as they were when this experience began
         self._experience: Experience | None = None
-        self._copy: Callable[[Dataset], Dataset] | None = None
+        self._copy: Copier = lambda dataset: dataset
+        self._keeps_past = True
+        self._admitted: list[np.ndarray] = []  # the slots that the current experience has written
+        self._unrecovered: dict[int, np.ndarray] = {}  # after a load, each experience's slots
+        self._twin: Slots | None = None
         self._recovered: list[tuple[np.ndarray, Dataset]] = []
         self._taken = np.empty(0, np.int64)  # by the rows of the last step's global batch
         self.first_row = 0  # this rank has the rows `[first_row::world]` of that batch
@@ -63,14 +68,15 @@ class Buffer:
     def images(self) -> Dataset:
         """The samples held now, in slot order."""
         if self._experience is None:
-            return self._earlier
+            return self._earlier.dataset.take(np.arange(len(self._earlier))).compact()
         slots = np.arange(len(self))
         return self.pool.take(self.slots.places(slots, self._experience.index, len(self._earlier)))
 
     @property
     def fresh(self) -> np.ndarray:
         """The slots that hold samples of the current experience."""
-        return np.flatnonzero(self.slots.held[:, EXPERIENCE] == self._current.index)
+        slots = np.unique(np.concatenate([self._taken[:0], *self._admitted]))
+        return slots[self.slots.held[slots, EXPERIENCE] == self._current.index]
 
     def offer(self, positions: np.ndarray | None = None) -> None:
         """Offer samples of the current experience. The policy decides which are kept.
@@ -83,6 +89,7 @@ class Buffer:
         self._taken = self.slots.offer(
             self._current.index, positions, train.known_targets[positions]
         )
+        self._admitted.append(self._taken[self._taken >= 0])
 
     def select(self, keep: Any, add: Any) -> None:
         """Choose the samples yourself, in place of the policy.
@@ -95,9 +102,11 @@ class Buffer:
         add = np.asarray(add, np.int64)
         if len(keep) + len(add) > self.size:
             raise InputError(f"{len(keep) + len(add)} samples do not fit a buffer of {self.size}.")
-        self._earlier = self.images.take(keep)
+        self._hold_only(self.images.take(keep))
         added = np.full(len(add), self._current.index), add, self._current.train.targets[add]
         self.slots.set(np.concatenate([self.slots.held[keep], np.stack(added, 1)]))
+        self._admitted = [np.arange(len(self))]
+        self._twin = None
         for values in self.stored.values():
             values[: len(keep)] = values[keep]
             values[len(keep) :] = torch.nan
@@ -142,7 +151,7 @@ class Buffer:
     @property
     def pool(self) -> Dataset:
         """All that the buffer can hold during this experience. See `Slots.places`."""
-        return join([self._earlier, self._current.train])
+        return chain([self._earlier.dataset, self._current.train.compact()])
 
     @property
     def _current(self) -> Experience:
@@ -150,16 +159,31 @@ class Buffer:
             raise InputError("A buffer takes samples only while the trainer is in an experience.")
         return self._experience
 
-    def attach(self, key: int, copy: Callable[[Dataset], Dataset] | None) -> None:
-        """`copy` takes samples out of their sources, for streams that drop past experiences."""
+    @property
+    def for_phase(self) -> Dataset:
+        """As `images`, but it holds only while this experience lasts, and so need not be copied."""
+        return self.images.compact() if len(self.fresh) else self._earlier.dataset
+
+    def slots_for_planning(self) -> Slots:
+        """Return slots as they are now, on which a loader can admit samples ahead of training."""
+        if self._twin is None:
+            self._twin = self.slots.twin()
+        self._twin.follow(self.slots)
+        return self._twin
+
+    def attach(self, key: int, copy: Copier, keeps_past: bool) -> None:
+        """`copy` takes samples out of their sources, as a stream that keeps no past needs."""
         self.slots.key = key
+        self._twin = None
         self._copy = copy
+        self._keeps_past = keeps_past
         nothing = np.empty(0, np.int64)
         self.slots.offer(0, nothing, nothing)  # loads the kernel
 
     def begin(self, experience: Experience) -> None:
         self.assemble()
         self._experience = experience
+        self._admitted = [self._unrecovered.pop(experience.index, self._taken[:0])]
         self.slots.make_room_for(int(experience.train.targets.max()))
 
     def forget_last_offer(self) -> None:
@@ -167,19 +191,27 @@ class Buffer:
         self._taken = np.empty(0, np.int64)
 
     def end(self) -> None:
-        if len(self.fresh):
-            images = self.images.compact()
-            self._earlier = images if self._copy is None else self._copy(images)
-        else:
-            self._earlier = self._earlier.take(slice(len(self)))
+        if len(fresh := self.fresh):
+            samples = self._current.train.take(self.slots.held[fresh, POSITION])
+            self._earlier.put(fresh, self._to_keep(samples))
         self._experience = None
+        self._admitted = []
+
+    def _to_keep(self, samples: Dataset) -> Dataset:
+        samples = samples.compact()
+        may_refer = self._keeps_past and self._earlier.has_room_for(samples)
+        return samples if may_refer else self._copy(samples)
+
+    def _hold_only(self, samples: Dataset) -> None:
+        self._earlier = HeldSamples(self.size)
+        if len(samples):
+            self._earlier.put(np.arange(len(samples)), samples)
 
     def recover(self, experience: Experience) -> None:
         """After a resume, take back the samples that a finished experience gave."""
-        slots = np.flatnonzero(self.slots.held[:, EXPERIENCE] == experience.index)
-        if len(slots):
-            images = experience.train.take(self.slots.held[slots, POSITION])
-            self._recovered.append((slots, images if self._copy is None else self._copy(images)))
+        if (slots := self._unrecovered.pop(experience.index, None)) is not None:
+            samples = experience.train.take(self.slots.held[slots, POSITION]).compact()
+            self._recovered.append((slots, samples if self._keeps_past else self._copy(samples)))
 
     def assemble(self) -> None:
         """Put recovered samples in slot order."""
@@ -187,8 +219,9 @@ class Buffer:
             slots, parts = zip(*self._recovered, strict=True)
             order = np.zeros(len(self), np.int64)  # slots of the current experience need none
             order[np.concatenate(slots)] = np.arange(sum(map(len, slots)))
-            images = join(parts).take(order).compact()
-            self._earlier = images if self._copy is None else self._copy(images)
+            samples = join(parts).take(order).compact()
+            is_scattered = len(samples.sources) > MAX_SOURCES and are_arrays(samples)
+            self._hold_only(self._copy(samples) if is_scattered else samples)
             self._recovered = []
 
     def state_dict(self) -> dict[str, Any]:
@@ -213,6 +246,9 @@ class Buffer:
         self.stored = {}
         for name, values in state["stored"].items():
             self._table(name, values)[: len(values)] = values
-        self._earlier = empty_dataset()
+        self._earlier = HeldSamples(self.size)
+        self._unrecovered = dict(grouped(held[: len(self), EXPERIENCE]))
+        self._admitted = []
+        self._twin = None
         self._experience = None
         self._recovered = []

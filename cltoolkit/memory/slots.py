@@ -21,6 +21,7 @@ class Slots:
     totals: np.ndarray
     balanced: bool
     key: int = 0
+    written: list[np.ndarray] | None = None  # since the last `follow`, if it has a twin
 
     @classmethod
     def empty(cls, capacity: int, balanced: bool) -> "Slots":
@@ -30,10 +31,19 @@ class Slots:
     def __len__(self) -> int:
         return int(self.totals[_FILLED])
 
-    def copy(self) -> "Slots":
-        return replace(
-            self, held=self.held.copy(), tally=self.tally.copy(), totals=self.totals.copy()
-        )
+    def twin(self) -> "Slots":
+        """Return a copy that `follow` brings up to date, at the cost of the slots that differ."""
+        self.written = []
+        return replace(self, held=self.held.copy(), written=[])
+
+    def follow(self, original: "Slots") -> None:
+        assert self.written is not None and original.written is not None
+        for slots in (*self.written, *original.written):
+            self.held[slots] = original.held[slots]
+        self.written.clear()
+        original.written.clear()
+        self.tally = original.tally.copy()
+        self.totals = original.totals.copy()
 
     def make_room_for(self, label: int) -> None:
         if label >= self.tally.shape[1]:
@@ -41,7 +51,7 @@ class Slots:
 
     def offer(self, experience: int, positions: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Offer samples in order. Returns the slot that each one has in the end, or -1."""
-        return _offer(
+        taken = _offer(
             self.held,
             self.tally,
             self.totals,
@@ -52,6 +62,9 @@ class Slots:
             positions,
             labels,
         )
+        if self.written is not None:
+            self.written.append(taken[taken >= 0])
+        return taken
 
     def set(self, held: np.ndarray) -> None:
         self.held[: len(held)] = held

@@ -35,7 +35,7 @@ class Network:
         rows = fields.row_count(inputs[0])
         dtype = DTYPES[self._precision]
         if rows == 0:  # a row of weight zero keeps this rank in step with the others
-            inputs = fields.one_row_of_zeros(inputs)
+            inputs = fields.placeholder(inputs)
         with torch.autocast(self._device.type, dtype) if dtype else nullcontext():
             output = forward(inputs)
         return output if rows else fields.take(output, slice(0))

@@ -6,12 +6,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from cltoolkit import distributed
+from cltoolkit.base import stopping
 from cltoolkit.base.errors import STOP_SIGNALS, InputError
+
+Value = TypeVar("Value")
+
+_SHARED_KEY = "stop signal"
 
 _received = 0
 _received_at = 0.0
@@ -29,6 +34,33 @@ def agreed() -> int:
     """The stop signal that any rank has had, or 0. All ranks call this together."""
     [number] = distributed.start_maximum([_received])()
     return number
+
+
+def stoppable(work: Callable[[], Value]) -> tuple[Value | None, int]:
+    """Run `work`, whose packing and hashing a signal to any rank cuts short.
+
+    Returns its result and 0, or None and the signal. The ranks must then agree on the signal, and
+    call `forget_shared_signal`. `work` has no collective, since a rank may leave it alone.
+    """
+    try:
+        with stopping.allowed(_shared_signal):
+            return work(), 0
+    except stopping.StopRequested as request:
+        return None, request.signal
+
+
+def _shared_signal() -> int:
+    if not distributed.has_peers():
+        return _received
+    store = distributed.group_store()
+    if _received:
+        store.set(_SHARED_KEY, str(_received))
+    return int(store.get(_SHARED_KEY)) if store.check([_SHARED_KEY]) else 0
+
+
+def forget_shared_signal() -> None:
+    if distributed.has_peers() and distributed.rank() == 0:
+        distributed.group_store().delete_key(_SHARED_KEY)
 
 
 def _note(number: int, _: Any) -> None:

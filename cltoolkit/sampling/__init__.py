@@ -1,6 +1,5 @@
 """Which samples make up each batch, and which rank loads them."""
 
-from cltoolkit.sampling.collate import EmptySafeCollate
 from cltoolkit.sampling.sampler import DistributedGroupSampler
 
-__all__ = ["DistributedGroupSampler", "EmptySafeCollate"]
+__all__ = ["DistributedGroupSampler"]

@@ -71,6 +71,9 @@ class Epoch:
         if steps > 1 and 2 * last.sum() < self.quotas.batch_size:
             both = ending.sum(0)
             ending[0] = shrink(both, 1, 2)
+            if ending[0].sum() % 2 and not both.sum() % 2 and not self.quotas.batch_size % 2:
+                # Two even batches, as a DataLoader would give, since Mixup takes rows in pairs.
+                ending[0, lead] += 1 if ending[0, lead] < both[lead] - 1 else 0
             ending[1] = both - ending[0]
         self._tail = ending
         return steps

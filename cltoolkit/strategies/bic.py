@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from cltoolkit.base.errors import InputError, number_within, whole_number
-from cltoolkit.data.dataset import Dataset, grouped, join
+from cltoolkit.data.dataset import Dataset, join
+from cltoolkit.data.index import grouped
 from cltoolkit.strategies.distilling import checked_temperature, weighed_by_classes
 from cltoolkit.strategies.exemplars import BUFFER_SIZE, ExemplarReplay
 from cltoolkit.strategies.phase import Group, Phase

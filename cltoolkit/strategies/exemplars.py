@@ -5,7 +5,8 @@ import torch
 from torch.nn import functional
 
 from cltoolkit.base.errors import InputError, whole_number
-from cltoolkit.data.dataset import grouped, join
+from cltoolkit.data.dataset import join
+from cltoolkit.data.index import grouped
 from cltoolkit.memory import Buffer
 from cltoolkit.strategies.base import Strategy
 from cltoolkit.strategies.needs import refuse_tasks

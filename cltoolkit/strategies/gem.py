@@ -5,7 +5,7 @@ import torch
 
 from cltoolkit.base.errors import InputError, number_within
 from cltoolkit.data import fields
-from cltoolkit.data.dataset import grouped
+from cltoolkit.data.index import grouped
 from cltoolkit.memory import Buffer
 from cltoolkit.strategies.base import Strategy
 from cltoolkit.strategies.phase import Group

@@ -134,7 +134,7 @@ class Backstage(Context, Protocol):
 
 
 class Columns(NamedTuple):
-    x: Any  # [rows, channels, height, width], or a dict of tensors
+    x: Any  # [rows, channels, height, width], or any field of `data.fields`
     y: torch.Tensor
     task: torch.Tensor
     index: torch.Tensor  # type: ignore[assignment]  # in the row's group; for a buffer, its slot

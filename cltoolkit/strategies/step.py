@@ -78,7 +78,7 @@ class Step(Rows):
         joint = layout.joint_groups
         if joint < len(layout.local_counts):
             columns = columns.take(layout.span(0, joint))
-        shared_views = [fields.joined(list(view)) for view in zip(*views[:joint], strict=False)]
+        shared_views = [fields.concat(list(view)) for view in zip(*views[:joint], strict=False)]
         super().__init__(
             Forward(context, columns),
             layout.share(0, joint),
@@ -197,7 +197,7 @@ class Step(Rows):
             [view.take(cut) for view in group]
             for group, cut in zip(self._views, cuts, strict=False)
         ]
-        return Step(self._forward.context, self._updater, fields.joined(groups), layout, views)
+        return Step(self._forward.context, self._updater, fields.concat(groups), layout, views)
 
     def _take_logits(self, parts: list["Step"], cuts: list[list[slice]]) -> None:
         if all(part._forward.has_run for part in parts):

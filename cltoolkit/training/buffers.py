@@ -1,13 +1,13 @@
 """Runs the replay buffers that a strategy or a callback holds, under any name."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from cltoolkit.base.keys import key_of
 from cltoolkit.benchmarks.stream import Experience
 from cltoolkit.checkpointing.owners import held_by
-from cltoolkit.data.dataset import Dataset
 from cltoolkit.memory import Buffer
+from cltoolkit.memory.samples import Copier
 from cltoolkit.strategies.base import Callback, Strategy
 
 
@@ -17,15 +17,18 @@ class Buffers:
         strategy: Strategy,
         callbacks: Sequence[Callback],
         seed: int,
-        copy: Callable[[Dataset], Dataset] | None,
+        copy: Copier,
+        keeps_past: bool,
     ) -> None:
-        """`copy` takes samples out of their sources, for streams that drop past experiences."""
+        """`copy` takes samples out of their sources, as a stream that keeps no past needs."""
         held = [value for owner in (strategy, *callbacks) for _, value in held_by(owner)]
         found = [value for value in (strategy.buffer, *held) if isinstance(value, Buffer)]
         self.all: list[Buffer] = list(dict.fromkeys(found))
         for number, buffer in enumerate(self.all):
             buffer.attach(
-                key_of("buffer", seed, number) if number else key_of("buffer", seed), copy
+                key_of("buffer", seed, number) if number else key_of("buffer", seed),
+                copy,
+                keeps_past,
             )
 
     def begin(self, experience: Experience) -> None:

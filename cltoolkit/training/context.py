@@ -8,7 +8,6 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from cltoolkit import distributed
 from cltoolkit.base.errors import InputError
@@ -51,6 +50,7 @@ class TrainingContext:
         passes: Passes,
         position: Position,
         monitor: Monitor,
+        stop_unsaved: Callable[[], None],
     ) -> None:
         self.model = learner.model
         self.device = learner.device
@@ -69,6 +69,7 @@ class TrainingContext:
         self._passes = passes
         self._position = position
         self._monitor = monitor
+        self._stop_unsaved = stop_unsaved
         self._network = self._network_of(self.model)
         self._has_own_outputs = type(self.objective).outputs is not Objective.outputs
         self._phase_network: Network | None = None  # where a phase has a model of its own
@@ -105,7 +106,8 @@ class TrainingContext:
     @contextmanager
     def feeding(self, feed: Feed, model: nn.Module | None) -> Iterator[None]:
         """A phase's groups may reach past the experience, as Joint's do."""
-        self._note_labels(feed.data)
+        for part in feed.unseen:
+            self._note_labels(part)
         self.grow_heads()
         self._feed = feed
         if model is not None:
@@ -142,7 +144,7 @@ class TrainingContext:
     def scores(
         self,
         datasets: list[Dataset],
-        between_batches: Callable[[], None] = lambda: None,
+        between_batches: Callable[[], None] | None = None,
         metrics: Mapping[str, Metric] | None = None,
     ) -> scoring.Scores:
         images = join(datasets)
@@ -151,7 +153,8 @@ class TrainingContext:
         def pausing(batches: Iterable[Rows]) -> Iterator[Rows]:
             for rows in batches:
                 yield rows
-                between_batches()
+                if between_batches is not None:
+                    between_batches()
 
         sizes = [len(dataset) for dataset in datasets]
         predict = self._setup.strategy.predict
@@ -175,7 +178,7 @@ class TrainingContext:
         given = self._benchmark.given_labels
         if not has_classes or given is None:
             return found
-        names = as_dataset(data).names
+        names = images.names
         is_the_runs = names is not None and names == self.experience.train.names
         return found if is_the_runs else in_given_order(found, given)
 
@@ -388,7 +391,7 @@ class TrainingContext:
         return {name: figures[0] for name, figures in found.items()}
 
     def cached(
-        self, data: Any, frozen_module: nn.Module, pause: Callable[[], None] = lambda: None
+        self, data: Any, frozen_module: nn.Module, pause: Callable[[], None] | None = None
     ) -> Dataset:
         if self._setup.train.parallel == "fsdp" or as_dataset(data).has_own_targets:
             raise InputError(
@@ -402,12 +405,26 @@ class TrainingContext:
             return _joined(batches, len(images), lambda rows: widened(network.output(rows.x, None)))
 
         benchmark = self._benchmark
-        made_with = benchmark.eval_transform, benchmark.ffcv.settings(), self._setup.train.precision
-        folder = self._setup.loader.cache_dir
-        return features.cached(as_dataset(data), frozen_module, made_with, compute, folder, pause)
+        setup = self._setup
+        images = setup.loader.store, setup.loader.max_side, setup.collate_fn
+        made_with = (
+            benchmark.eval_transform,
+            benchmark.ffcv.settings(),
+            images,
+            setup.train.precision,
+        )
+        return features.cached(
+            as_dataset(data),
+            frozen_module,
+            made_with,
+            compute,
+            setup.loader.cache_dir,
+            pause or self._stop_unsaved,
+            setup.evaluation_rows * distributed.world_size(),
+        )
 
     def _rows_of(
-        self, images: Dataset, pause: Callable[[], None] = lambda: None
+        self, images: Dataset, pause: Callable[[], None] | None = None
     ) -> Generator[Rows, None, None]:
         backbone = cached_backbone(self._setup, images)
         if backbone is None:
@@ -461,7 +478,7 @@ def _joined(
 def _inputs_alone(x: Any, task: torch.Tensor | None, needs_task: bool) -> Columns:
     unknown: Any = None
     if task is None and needs_task:
-        device = pytree.tree_leaves(x)[0].device
+        device = next(fields.tensors_in(x)).device
         task = torch.zeros(fields.row_count(x), dtype=torch.int64, device=device)
     return Columns(x, unknown, cast(Any, task), unknown)
 

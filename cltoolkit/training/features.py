@@ -1,11 +1,12 @@
 """A frozen module's outputs, kept on disk, so that it sees each image once in all runs.
 
-A folder holds those of one source, transform and set of weights. Each of its files has some rows.
+A folder holds those of one transform and set of weights. Each of its files has some samples, which
+are known by the digests of their contents.
 """
 
 import shutil
-import zipfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,17 +18,23 @@ from torch import nn
 from cltoolkit import distributed
 from cltoolkit.base import files, privacy
 from cltoolkit.base.console import log, say
-from cltoolkit.base.errors import InputError
+from cltoolkit.base.errors import InputError, Interrupted, explained
 from cltoolkit.base.keys import key_of
 from cltoolkit.checkpointing.values import digest
-from cltoolkit.data.dataset import Dataset, join
-from cltoolkit.data.formats.features import TableSource
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.formats.features import Features
+from cltoolkit.data.user_code.torch_dataset import TorchDataset
 from cltoolkit.training import identity
 from cltoolkit.training.trained import evaluating
 
-FORMAT = 1
+FORMAT = 2
+PART_SECONDS = 1.0  # a signal is looked for between parts, which grow until they take this long
+
 _FILE_ROWS = 8192  # so a kill loses little
 _TOLERANCE = 0.03  # relative; bf16 rounds a deep model's features by about a third of this
+_REMEDY = "Set loader.cache_dir to a writable folder with enough space."
+
+Outputs = dict[int, np.ndarray]  # by digest
 
 
 def cached(
@@ -37,39 +44,75 @@ def cached(
     compute: Callable[[Dataset], torch.Tensor],
     cache_dir: str | None,
     pause: Callable[[], None],
+    batch_size: int,
 ) -> Dataset:
-    """`made_with` is all else that the outputs depend on. All ranks call this together."""
+    """`made_with` is all else that the outputs depend on. All ranks call this together.
+
+    `pause` may raise Interrupted. `batch_size` is that of all ranks together.
+    """
     _require_frozen(module)
     if not len(images):
         return images
-    facts = identity.in_full(made_with), identity.of_layers(module), dict(module.state_dict())
-    home = _folder(cache_dir) / f"v{FORMAT}-{digest(facts)[:16]}"
+    settings = identity.in_full(made_with), identity.of_layers(module), dict(module.state_dict())
+    folder = _folder(cache_dir) / f"v{FORMAT}-{digest(settings)[:16]}"
 
-    def outputs_of(some: Dataset) -> np.ndarray:
+    def outputs_of(places: np.ndarray) -> np.ndarray:
         with evaluating(module):
-            return compute(some).cpu().numpy()
+            return compute(images.take(places)).cpu().numpy()
 
-    parts = []
-    places = []
-    for source, where in images.by_source():
-        own = images.take(where)
-        table = _table(own, home / f"{source.fingerprint:016x}", outputs_of, pause)
-        labels = own.targets, own.tasks
-        parts.append(Dataset.of(TableSource(table, own.ids), *labels, names=images.names))
-        places.append(np.arange(len(images))[where])
-    return join(parts).take(np.argsort(np.concatenate(places)))
+    digests = _exact_digests(images)
+    distinct, places = np.unique(digests, return_index=True)
+    # Rank 0 reads and writes, so the other ranks need not see the cache.
+    found = distributed.on_first(lambda: _read(folder, distinct))
+    is_stored = np.array([key in found for key in distinct.tolist()])
+    if is_stored.any():  # one is computed again, since no key tells a change to the model's code
+        probe = places[is_stored][:1]
+        if not _is_near(outputs_of(probe)[0], found[int(digests[probe[0]])]):
+            say(f"The model no longer gives the features in {folder}, so they are computed again.")
+            distributed.on_first(lambda: shutil.rmtree(folder, ignore_errors=True))
+            is_stored[:] = False
+    unwritten: Outputs = {}
+    try:
+        for part in _parts(np.sort(places[~is_stored]), batch_size):
+            new = dict(zip(digests[part].tolist(), outputs_of(part), strict=True))
+            found |= new
+            unwritten |= new
+            if len(unwritten) >= _FILE_ROWS:
+                _flush(folder, unwritten)
+            pause()
+    except Interrupted:
+        _flush(folder, unwritten)
+        raise
+    _flush(folder, unwritten)
+    table = np.stack([found[key] for key in digests.tolist()])
+    return Dataset.of(Features(table, images.ids), images.targets, images.tasks, images.names)
+
+
+def _exact_digests(images: Dataset) -> np.ndarray:
+    """A user's dataset is known to a resume by some of its samples. Here each one counts."""
+    digests = images.digests()
+    for source, where, rows in images.by_source():
+        if type(source) is TorchDataset and source.has_code:
+            digests[where] = source.exact_digests(rows)
+    return digests
+
+
+def _parts(places: np.ndarray, batch_size: int) -> Iterator[np.ndarray]:
+    """Each is a whole number of batches, so a sample is in the same batch however they fall."""
+    size = batch_size
+    while len(places):
+        began = time.monotonic()
+        yield places[:size]
+        places = places[size:]
+        (is_slow,) = distributed.start_maximum([int(time.monotonic() - began > PART_SECONDS / 2)])()
+        size = size if is_slow or size >= _FILE_ROWS else 2 * size
 
 
 def _folder(cache_dir: str | None) -> Path:
     """Features tell much of the images and of the weights, so only this user can read them."""
     folder = files.cache_folder(cache_dir) / "features"
-    try:
+    with explained(f"Features cannot be cached in {folder.parent}", _REMEDY):
         return privacy.own_folder(folder)
-    except OSError as error:
-        raise InputError(
-            f"Features cannot be cached in {folder.parent}: {error.strerror}. Set loader.cache_dir "
-            "to a writable folder."
-        ) from None
 
 
 def _require_frozen(module: nn.Module) -> None:
@@ -81,63 +124,39 @@ def _require_frozen(module: nn.Module) -> None:
             )
 
 
-def _table(
-    own: Dataset,
-    folder: Path,
-    outputs_of: Callable[[Dataset], np.ndarray],
-    pause: Callable[[], None],
-) -> np.ndarray:
-    """Rank 0 reads and writes, so the other ranks need not see the cache."""
-    found = distributed.on_first(lambda: _read(folder, own.rows))
-    rows, first_places = np.unique(own.rows, return_index=True)
-    is_stored = np.array([row in found for row in rows.tolist()])
-    if is_stored.any():  # one is computed again, since no key tells a change to the model's code
-        probe = own.take(first_places[is_stored][:1])
-        if not _is_near(outputs_of(probe)[0], found[int(probe.rows[0])]):
-            say(f"The model no longer gives the features in {folder}, so they are computed again.")
-            distributed.on_first(lambda: shutil.rmtree(folder, ignore_errors=True))
-            is_stored[:] = False
-    missing = first_places[~is_stored]
-    for start in range(0, len(missing), _FILE_ROWS):
-        some = own.take(missing[start : start + _FILE_ROWS])
-        outputs = outputs_of(some)
-        distributed.on_first(partial(_write, folder, some.rows, outputs))
-        found |= dict(zip(some.rows.tolist(), outputs, strict=True))
-        pause()
-    return np.stack([found[row] for row in own.rows.tolist()])
-
-
 def _is_near(fresh: np.ndarray, stored: np.ndarray) -> bool:
     if fresh.shape != stored.shape:
         return False
     return bool(np.linalg.norm(fresh - stored) <= _TOLERANCE * np.linalg.norm(fresh))
 
 
-def _read(folder: Path, wanted: np.ndarray) -> dict[int, np.ndarray]:
-    found: dict[int, np.ndarray] = {}
+def _read(folder: Path, wanted: np.ndarray) -> Outputs:
+    found: Outputs = {}
     for path in sorted(folder.glob("*.npz")):
         try:
             with np.load(path) as stored:
-                rows = stored["rows"]
-                if (is_wanted := np.isin(rows, wanted)).any():
+                digests = stored["digests"]
+                if (is_wanted := np.isin(digests, wanted)).any():
                     outputs = stored["outputs"][is_wanted]
-                    found |= dict(zip(rows[is_wanted].tolist(), outputs, strict=True))
+                    found |= dict(zip(digests[is_wanted].tolist(), outputs, strict=True))
         except FileNotFoundError:  # another run has removed it
             continue
-        except (zipfile.BadZipFile, EOFError, KeyError, ValueError):  # the archive has checksums
+        except Exception:  # the archive has checksums, and a damaged header raises anything
             log.warning(f"{path} is damaged, so its features are computed again.")
             path.unlink(missing_ok=True)
     return found
 
 
-def _write(folder: Path, rows: np.ndarray, outputs: np.ndarray) -> None:
-    try:
+def _flush(folder: Path, unwritten: Outputs) -> None:
+    if unwritten:
+        distributed.on_first(partial(_write, folder, unwritten))
+        unwritten.clear()
+
+
+def _write(folder: Path, outputs: Outputs) -> None:
+    digests = np.array(list(outputs))
+    with explained(f"Features cannot be written in {folder}", _REMEDY):
         folder.mkdir(parents=True, exist_ok=True)
-        path = folder / f"{key_of(rows):016x}.npz"
+        path = folder / f"{key_of(digests):016x}.npz"
         with files.replacing(path) as unfinished, unfinished.open("wb") as file:
-            np.savez(file, rows=rows, outputs=outputs)
-    except OSError as error:
-        raise InputError(
-            f"Features cannot be written in {folder}: {error.strerror}. Set loader.cache_dir to a "
-            "writable folder with enough space."
-        ) from None
+            np.savez(file, digests=digests, outputs=np.stack(list(outputs.values())))

@@ -11,12 +11,14 @@ import numpy as np
 import torch
 
 from cltoolkit import distributed
-from cltoolkit.augment.pipelines import Pipelines
+from cltoolkit.augment.pipelines import UNTRANSFORMED, Pipelines
+from cltoolkit.base.console import warn_once
 from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.base.keys import key_of
 from cltoolkit.benchmarks.stream import Experience
 from cltoolkit.data.convert import as_dataset
-from cltoolkit.data.dataset import Dataset, join
+from cltoolkit.data.dataset import Dataset, chain
+from cltoolkit.data.formats.features import are_features
 from cltoolkit.loading.batch import Batch, Job, Pass, sampled_pass
 from cltoolkit.loading.engine import Engine
 from cltoolkit.memory import Buffer
@@ -67,6 +69,7 @@ class Feed:
         buffers: list[Buffer],
         seed: int,
         steps: int | None = None,
+        drop_last: bool = False,
     ) -> None:
         """With `steps`, there is one epoch of so many, in which each group goes round as needed."""
         _check(groups, buffers)
@@ -79,37 +82,49 @@ class Feed:
         self._live_groups = list(groups[len(fixed) :])
         if not all(any(g.data is b for b in self._live) for g in self._live_groups):
             raise InputError("The groups of a buffer that is updated at every step must come last.")
-        parts = [g.data.images if isinstance(g.data, Buffer) else as_dataset(g.data) for g in fixed]
+        parts = [_dataset_of(group) for group in fixed]
+        # A buffer's samples have all been in an experience.
+        self.unseen = [
+            part
+            for group, part in zip(fixed, parts, strict=True)
+            if not isinstance(group.data, Buffer)
+        ]
         sizes = [
             group.global_batch_size if len(part) else 0
             for group, part in zip(fixed, parts, strict=True)
         ]
         self.plan = key_of(str([sizes, list(map(len, parts)), self.views.counts]))
-        if not steps and not all(group.shrinks for group in groups):
+        if not steps and not drop_last and not all(group.shrinks for group in groups):
             sizes[0] = min(sizes[0], len(parts[0]))
         self._first_size = sizes[0]
         self._buffers = buffers
         pools = [buffer.pool for buffer in self._live]
-        self.data = join([*parts, *pools]).compact()
+        self.data = chain([*parts, *pools])
         self._pool_starts = np.cumsum([sum(map(len, parts)), *map(len, pools)]).tolist()
         self._new_rows_by_step: dict[tuple[int, int], np.ndarray] = {}
         self._has_features = False
+        self._are_features = are_features(self.data)
         self.epoch_steps = 0  # a later phase may draw on a buffer that is still empty
-        if len(parts[0]) or phase == 0:
+        if drop_last and not steps and 0 < len(parts[0]) < sizes[0]:
+            _say_dropped(experience, phase, len(parts[0]), sizes[0])
+        elif len(parts[0]) or phase == 0:
             lead = None if steps else 0
             batch_size = round(sum(sizes)) or 1
             ratios: Any = sizes
-            self._sampler = DistributedGroupSampler(parts, batch_size, ratios, lead, seed=self._key)
+            self._sampler = DistributedGroupSampler(
+                parts, batch_size, ratios, lead, seed=self._key, drop_last=drop_last
+            )
             self.epoch_steps = steps or len(self._sampler)
 
     def use_features(self, features: Dataset) -> None:
         """The backbone's outputs for `data`, which then take its place."""
         self.data = features
-        self._has_features = True
+        self._has_features = self._are_features = True
 
     def batches(self, engine: Engine, pipelines: Pipelines, position: Position) -> Iterator[Batch]:
         """The rest of the epoch. The caller moves `position` on, and may use the engine."""
         end = (position.epoch + 1) * self.epoch_steps
+        pipelines = UNTRANSFORMED if self._are_features else pipelines
         while position.phase_step < end:
             for batch in engine.batches(self._pass(*self.place(position), pipelines)):
                 yield batch
@@ -171,7 +186,7 @@ class Feed:
             buffer.offer(self._new_rows(position))
 
     def new_labels(self, position: Position) -> np.ndarray:
-        return self.data.known_targets[self._new_rows(position)]
+        return self.data.take(self._new_rows(position)).known_targets
 
     def _new_rows(self, position: Position) -> np.ndarray:
         """The first group's rows in a step's global batch, as positions in that group."""
@@ -189,7 +204,7 @@ class Feed:
         work = sampled_pass(self.data, pipelines, self._sampler, epoch, start)
         work.stop = self.epoch_steps
         if self._live_groups:
-            slots = [buffer.slots.copy() for buffer in self._live]
+            slots = [buffer.slots_for_planning() for buffer in self._live]
             live_job = partial(self._live_job, slots, epoch)
             live_rows = math.ceil(sum(group.global_batch_size for group in self._live_groups))
             work = replace(
@@ -247,6 +262,12 @@ class Feed:
         return _Rows(np.full(len(chosen), group), chosen, key ^ chosen, positions)
 
 
+def _dataset_of(group: Group) -> Dataset:
+    if isinstance(group.data, Buffer):
+        return group.data.for_phase
+    return as_dataset(group.data).compact()
+
+
 def weighted(layout: Layout, columns: Columns, objective: Objective) -> Layout:
     """`layout`, with each group's weight over all ranks, if the objective has weights."""
     weights = row_weights(objective, columns)
@@ -254,6 +275,15 @@ def weighted(layout: Layout, columns: Columns, objective: Objective) -> Layout:
         return layout
     own = [part.sum() for part in weights.double().split(layout.local_counts)]
     return layout._replace(weights=distributed.total(torch.stack(own)))
+
+
+def _say_dropped(experience: Experience, phase: int, count: int, batch_size: Any) -> None:
+    if experience.index == phase == 0:
+        raise InputError(
+            f"The first experience has {count} samples, and drop_last drops every batch of under "
+            f"{batch_size}, so it would not be trained on. Lower batch_size, or unset drop_last."
+        )
+    warn_once("drop_last has dropped a whole experience or phase, which has no full batch.")
 
 
 def _check(groups: Sequence[Group], buffers: list[Buffer]) -> None:

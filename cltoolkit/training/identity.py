@@ -18,6 +18,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from cltoolkit.augment.transforms import describe, steps_of
 from cltoolkit.base.keys import key_of
 from cltoolkit.benchmarks.benchmark import Benchmark
+from cltoolkit.data.collate import Collate
 from cltoolkit.models.heads import Head
 from cltoolkit.parallel import sharded
 from cltoolkit.recording.settings import flattened
@@ -42,10 +43,15 @@ def of_setup(setup: Setup) -> dict[str, Any]:
     found["callbacks"] = [type(callback).__name__ for callback in setup.callbacks] or None
     for number, callback in enumerate(setup.callbacks):
         found |= _of_owner(callback, f"callback_{number}")
+    found["collate_fn"] = _collate(setup.collate_fn)
     found["scheduler"] = None
     if setup.scheduler is not None:
         found |= _of_scheduler(setup.scheduler, setup.optimizer)
     return found
+
+
+def _collate(collate_fn: Any) -> Any:
+    return repr(collate_fn) if isinstance(collate_fn, Collate) else _plain(collate_fn)
 
 
 def _of_objective(setup: Setup) -> dict[str, Any]:

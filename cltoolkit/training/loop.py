@@ -1,10 +1,13 @@
 """The order of events in a run, and nothing else."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from cltoolkit import distributed
 from cltoolkit.base.errors import InputError
+from cltoolkit.base.stopping import StopRequested
 from cltoolkit.benchmarks.stream import Experience
 from cltoolkit.data.user_code.seeding import seeded
+from cltoolkit.recording import preemption
 from cltoolkit.strategies.phase import Phase
 from cltoolkit.training.phases import Course, Phases
 from cltoolkit.training.position import Stop
@@ -20,15 +23,16 @@ class Loop:
         self.hooks = run.hooks
         self.evaluator = run.evaluator
         self.monitor = run.monitor
-        self.phases = Phases(run)
         self.saver = Saver(run)
+        self.phases = Phases(run, self.saver.pause)
 
     def train(self, stops: Iterable[Stop]) -> None:
         """Train to the end of the stream. A run that has resumed skips what it has done."""
         if self.position.experience < 0:
+            self.pack_test_sets()
             with seeded(0):
                 self.evaluator.before_training(self.saver.pause)
-        for stop in stops:
+        for stop in self.saving_if_stopped(stops):
             with seeded(0):  # the stream's generator sees no trace of training
                 if self.position.experience < stop.experience.index:
                     self.begin_experience(stop)
@@ -41,6 +45,25 @@ class Loop:
             self.saver.pause(after_experience=True)
         self.finish()
 
+    def pack_test_sets(self) -> None:
+        """For those that are scored before the first experience."""
+        run = self.run
+        if run.journal.path is not None and (tests := self.evaluator.tests):
+            _, signal = preemption.stoppable(
+                lambda: run.open_stores(tests, run.for_evaluation, True)
+            )
+            (signal,) = distributed.start_maximum([signal])()
+            if signal:
+                preemption.forget_shared_signal()
+                self.saver.stop(signal)
+
+    def saving_if_stopped(self, stops: Iterable[Stop]) -> Iterator[Stop]:
+        """A signal may come while the next experience's data is packed."""
+        try:
+            yield from stops
+        except StopRequested as request:
+            self.saver.stop(request.signal)
+
     def begin_experience(self, stop: Stop) -> None:
         self.position.begin_experience(stop)
         if self.run.setup.train.reset_optimizer:
@@ -52,6 +75,7 @@ class Loop:
             self.hooks.begin_experience()
         if stop.experience.index == 0:  # the hooks may have given the model its heads
             require_a_head_for_each_task(self.run.benchmark, self.run.setup)
+            self.phases.check_batches(stop.experience)
         self.saver.check_early()
 
     def train_experience(self, experience: Experience) -> None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from cltoolkit import distributed
-from cltoolkit.augment.pipelines import Pipelines
+from cltoolkit.augment.pipelines import UNTRANSFORMED, Pipelines
 from cltoolkit.base import heartbeat
 from cltoolkit.base.errors import InputError
 from cltoolkit.data.dataset import Dataset
@@ -48,9 +48,11 @@ class Passes:
         sampler = DistributedGroupSampler([images], self._local_batch_size * world, shuffle=False)
         replicated.share_statistics(self._trained)
         with evaluating(self._trained) as self._training_modes:
-            self.is_over_images = are_features or not features.are_features(images)
+            is_table = features.are_features(images)
+            self.is_over_images = are_features or not is_table
+            pipelines = UNTRANSFORMED if is_table else self._pipelines
             try:
-                work = sampled_pass(images.compact(), self._pipelines, sampler, 0, evaluation=True)
+                work = sampled_pass(images.compact(), pipelines, sampler, 0, evaluation=True)
                 for batch in self._engine.batches(work):
                     count = sum(batch.global_counts)
                     x = {CACHED_FEATURES: batch.x} if are_features else batch.x

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 
@@ -18,7 +18,7 @@ from cltoolkit.benchmarks.stream import Experience
 from cltoolkit.data.convert import as_dataset
 from cltoolkit.data.formats.features import are_features
 from cltoolkit.data.formats.tokens import Tokens
-from cltoolkit.data.user_code.seeding import seed_generators
+from cltoolkit.data.user_code.seeding import seed_generators, seeded
 from cltoolkit.memory import Buffer
 from cltoolkit.objectives import LanguageModel
 from cltoolkit.objectives.base import MeanLoss
@@ -29,6 +29,7 @@ from cltoolkit.training import schedules
 from cltoolkit.training.feed import Feed
 from cltoolkit.training.hooks import seed_torch
 from cltoolkit.training.identity import in_full
+from cltoolkit.training.independence import check_independence
 from cltoolkit.training.pretrained import cached_backbone
 from cltoolkit.training.run import Run
 
@@ -117,11 +118,17 @@ def _is_unaugmented(benchmark: Benchmark) -> bool:
 
 
 class Phases:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, pause: Callable[[], None]) -> None:
         self._run = run
-        self._usual = Pipelines(run.benchmark.transform)
+        self._pause = pause
+        self._usual = run.for_training
         self._has_several = overrides(run.setup.strategy, "training_phase")
         self._is_warm = False
+
+    def check_batches(self, experience: Experience) -> None:
+        run = self._run
+        with seeded(0):
+            check_independence(experience.train, self._usual, run.engine, run.context, run.setup)
 
     def warm_up(self, experience: Experience) -> None:
         """Pack the data and load the kernels before the clock runs."""
@@ -139,7 +146,10 @@ class Phases:
         whole_number("A phase's epochs", epochs, 0)
         steps = _budget(options, phase)
         number = run.position.phase
-        feed = Feed(phase.groups, experience, number, run.buffers.all, run.setup.seed, steps)
+        buffers = run.buffers.all
+        feed = Feed(
+            phase.groups, experience, number, buffers, run.setup.seed, steps, options.drop_last
+        )
         course = Course(run, feed, self._pipelines(phase, feed), epochs)
         length = schedules.Length(max(epochs, 1), max(feed.epoch_steps, 1))
         is_first = run.position.step == 0 and feed.epoch_steps and phase.scheduler is None
@@ -163,9 +173,9 @@ class Phases:
                 run.learner.special_layers.check_phase(int(rows), not run.has_earlier_defaults)
                 if run.invariant is not None:
                     run.invariant.begin_phase()
-                self._spare_backbone(feed)
                 run.strays.note()
                 run.monitor.begin_phase(length.steps)
+                self._spare_backbone(feed)
                 yield course
                 if self._has_several:  # so that a row's loss is that of one phase
                     run.monitor.log_training()
@@ -182,7 +192,7 @@ class Phases:
                 "A group has a transform for each view, and the benchmark's FFCV pipeline takes "
                 "the place of all transforms. Give views a number, or leave the pipeline out."
             )
-        return self._usual if own is None else Pipelines(own)
+        return self._usual if own is None else self._run.setup.pipelines(own)
 
     def _spare_backbone(self, feed: Feed) -> None:
         """A frozen backbone need not see again the images that no augmentation changes."""
@@ -190,7 +200,7 @@ class Phases:
         if (backbone := cached_backbone(run.setup, feed.data)) is None:
             return
         if _is_unaugmented(run.benchmark) and not feed.views.have_own_transforms:
-            feed.use_features(run.context.cached(feed.data, backbone))
+            feed.use_features(run.context.cached(feed.data, backbone, self._pause))
         else:
             warn_once(
                 "Training images are augmented, so the frozen backbone runs on them at each step. "

@@ -1,7 +1,8 @@
 """A run's place in its stream, and walking there in step with the other ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -9,8 +10,10 @@ from cltoolkit import distributed
 from cltoolkit.base import heartbeat
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
+from cltoolkit.base.stopping import StopRequested
 from cltoolkit.benchmarks.stream import Experience, Stream
 from cltoolkit.data.dataset import Dataset
+from cltoolkit.recording import preemption
 
 MAX_PHASES = 1000
 
@@ -26,19 +29,27 @@ class Position:
     phase_step: int = 0
     is_ending: bool = False  # a hook has ended the phase early
     step: int = 0
-    data: int = 0  # a key of all data up to here
-    finer_data: int | None = None  # as that, of its finer fingerprints. Format 1 has none.
+    contents: int = 0  # a key of all data up to here
+    legacy_data: int | None = None  # in its place, until a run of 0.1 has been checked by it
     plan: int | None = None  # a key of the phase that is under way
 
     def begin_experience(self, stop: "Stop") -> None:
         self.experience = stop.experience.index
         self.stage = "train"
         self.phase = 0
-        self.data = stop.data
-        self.finer_data = stop.finer_data
+        self.contents = stop.contents
 
     def has_data_of(self, stop: "Stop") -> bool:
-        return stop.data == self.data and self.finer_data in (None, stop.finer_data)
+        if self.legacy_data is None:
+            return stop.contents == self.contents
+        return stop.legacy_data == self.legacy_data
+
+    def take_keys_of(self, stop: "Stop") -> None:
+        """From here on, a run of 0.1 knows its data as a new run does."""
+        if self.legacy_data is not None and stop.experience.validation is not None:
+            self.plan = None
+        self.contents = stop.contents
+        self.legacy_data = None
 
     def begin_phase(self, plan: int) -> None:
         if self.plan not in (None, plan):
@@ -88,34 +99,60 @@ class Stop(NamedTuple):
     """An experience on the way through a stream."""
 
     experience: Experience
-    data: int  # a key of all data up to it
-    finer_data: int
+    contents: int  # a key of all data up to it
+    legacy_data: int  # the key that 0.1 had for that, if it was asked for
     new_test: Dataset | None  # its test set, if no earlier experience had that one
 
 
-def walk(stream: Stream) -> Iterator[Stop]:
-    """Each experience of the stream, once all ranks agree on it."""
-    data = finer_data = 0
+def walk(
+    stream: Stream,
+    prepare: Callable[[Experience], None] = lambda experience: None,
+    can_stop: bool = False,
+    legacy_until: int = -1,
+) -> Iterator[Stop]:
+    """Yield each experience of the stream, once `prepare` has seen it and all ranks agree on it.
+
+    Raises StopRequested on all ranks if a signal has cut that short, where it `can_stop`.
+    """
+    contents = legacy_data = 0
     tests: set[Dataset] = set()
     experiences = iter(stream)
+
+    def arrive_at(experience: Experience | None) -> Stop | None:
+        nonlocal contents, legacy_data
+        if experience is None:
+            return None
+        prepare(experience)
+        new_test = None if experience.test in tests else experience.test
+        parts = [experience.train] if new_test is None else [experience.train, new_test]
+        tests.update(parts[1:])
+        contents = key_of(contents, *(part.fingerprint() for part in parts))
+        if experience.index <= legacy_until:
+            legacy_data = key_of(legacy_data, *(part.legacy_fingerprint() for part in parts))
+        return Stop(experience, contents, legacy_data, new_test)
+
+    def next_stop() -> tuple[Stop | None, int]:
+        if not can_stop:
+            return arrive_at(next(experiences, None)), 0
+        if (
+            distributed.has_peers()
+        ):  # the user's stream may have collectives, which no rank may leave
+            return preemption.stoppable(partial(arrive_at, next(experiences, None)))
+        return preemption.stoppable(lambda: arrive_at(next(experiences, None)))
+
     for index in count():
-        experience = next(experiences, None)
-        new_test = None
-        if experience is not None:
-            if experience.test is not None and experience.test not in tests:
-                new_test = experience.test
-                tests.add(new_test)
-            parts = [experience.train] if new_test is None else [experience.train, new_test]
-            data = key_of(data, *(part.fingerprint() for part in parts))
-            finer_data = key_of(finer_data, *(part.finer_fingerprint() for part in parts))
-        key = 0 if experience is None else data ^ finer_data
-        highest, lowest = distributed.start_maximum([key, -key])()
+        stop, signal = next_stop()
+        key = 0 if stop is None else stop.contents
+        highest, lowest, signal = distributed.start_maximum([key, -key, signal])()
+        if signal:
+            preemption.forget_shared_signal()
+            raise StopRequested(signal)
         if highest != -lowest:
             raise InputError(
                 f"The ranks disagree about experience {index}: their data differs, or the "
                 "stream ends on only some. Seed the stream the same on all ranks."
             )
-        if experience is None:
+        if stop is None:
             return
         heartbeat.beat()
-        yield Stop(experience, data, finer_data, new_test)
+        yield stop

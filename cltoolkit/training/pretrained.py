@@ -8,8 +8,7 @@ from cltoolkit.augment.transforms import run_on_first
 from cltoolkit.base.console import say, warn_once
 from cltoolkit.benchmarks.benchmark import Benchmark
 from cltoolkit.data.dataset import Dataset
-from cltoolkit.data.formats.features import is_table
-from cltoolkit.data.formats.torch_datasets import TorchDataset
+from cltoolkit.data.formats.features import are_features
 from cltoolkit.models.heads import Classifier
 from cltoolkit.objectives.metrics import Mean
 from cltoolkit.strategies.base import members
@@ -39,18 +38,23 @@ def with_models_transform(
 def cached_backbone(setup: Setup, images: Dataset) -> nn.Module | None:
     """The backbone whose stored features can take the place of `images`, if there is one."""
     model = setup.model
-    if type(model) is not Classifier or not model.is_frozen or is_table(images) or not len(images):
+    if (
+        type(model) is not Classifier
+        or not model.is_frozen
+        or are_features(images)
+        or not len(images)
+    ):
         return None
     weights = list(model.backbone.parameters())
     if not weights or any(weight.requires_grad for weight in weights):
         return None
-    if obstacle := _obstacle(setup, model.backbone, images):
-        warn_once(f"The frozen backbone's features are not cached, since {obstacle}.")
+    if reason := _unsupported_reason(setup, model.backbone, images):
+        warn_once(f"The frozen backbone's features are not cached, since {reason}.")
         return None
     return model.backbone
 
 
-def _obstacle(setup: Setup, backbone: nn.Module, images: Dataset) -> str | None:
+def _unsupported_reason(setup: Setup, backbone: nn.Module, images: Dataset) -> str | None:
     for owner in (*members(setup.strategy), *setup.callbacks):
         if not getattr(owner, "takes_features", _is_ours(type(owner))):
             return (
@@ -66,8 +70,8 @@ def _obstacle(setup: Setup, backbone: nn.Module, images: Dataset) -> str | None:
             return f"its {type(layer).__name__} is in training mode, or has a hook"
     if setup.train.parallel == "fsdp" or not setup.has_classes:
         return 'that is for classification with parallel = "ddp"'
-    if any(isinstance(source, TorchDataset) for source, _ in images.by_source()):
-        return "a change to a dataset of your own could go unnoticed. Use a reader of cl.data"
+    if images.compact().user_sources:
+        return "a dataset of your own may augment its samples. Use a reader of cl.data"
     return None
 
 

@@ -12,7 +12,7 @@ import torch
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.checkpointing import by_rank, devices, modules
-from cltoolkit.checkpointing.migration import migrated
+from cltoolkit.checkpointing.migration import migrated, with_data_keys
 from cltoolkit.checkpointing.values import Packed, Unpacker
 from cltoolkit.data.user_code.seeding import seeded
 from cltoolkit.parallel import sharded
@@ -26,10 +26,10 @@ def resume(run: Run, checkpoint: dict[str, Any]) -> Iterator[Stop]:
     own_buffers = _take_own_rank(state, run.learner.device)
     position = Position(**state["position"])
     run.owners.load_buffers(state["owners"])
-    stops = run.stops()
+    stops = run.stops(position)
     unfinished = _walk_to(position, run, stops, run.owners.replay_numbers(state["owners"]))
     run.buffers.assemble()
-    _load(run, state, own_buffers)
+    _load(run, state | {"position": position.state_dict()}, own_buffers)
     if position.stage == "done" and position.experience >= 0:
         run.evaluator.drop_closing_row(run.context.experience)
     return chain(iter(unfinished), stops)
@@ -37,8 +37,9 @@ def resume(run: Run, checkpoint: dict[str, Any]) -> Iterator[Stop]:
 
 def load_weights(run: Run, results: dict[str, Any], weights: dict[str, Any]) -> Iterator[Stop]:
     """For a finished run whose checkpoints are gone. Returns any further experiences."""
-    position = Position(results["experiences"] - 1, step=results["steps"], data=results["data"])
-    stops = run.stops()
+    keys = {k: v for k, v in with_data_keys(results).items() if k in ("contents", "legacy_data")}
+    position = Position(results["experiences"] - 1, step=results["steps"], **keys)
+    stops = run.stops(position)
     _walk_to(position, run, stops, lambda experience: None)
     try:
         sharded.load_weights(run.learner.model, weights)
@@ -76,6 +77,8 @@ def _walk_to(
         is_current = experience.index == position.experience
         if is_current and not position.has_data_of(stop):
             break
+        if is_current:
+            position.take_keys_of(stop)
         run.context.grow_heads()
         if run.hooks.adapts:
             set_numbers(experience.index)

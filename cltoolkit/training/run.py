@@ -1,20 +1,27 @@
 """The parts of one attempt at a run, put together. Each knows only those made before it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
 from cltoolkit import distributed
 from cltoolkit.augment.pipelines import Pipelines
+from cltoolkit.base.console import say
+from cltoolkit.base.errors import Interrupted
 from cltoolkit.base.keys import key_of
 from cltoolkit.benchmarks.benchmark import Benchmark
+from cltoolkit.benchmarks.stream import Experience
 from cltoolkit.checkpointing.modules import Tracker
 from cltoolkit.checkpointing.owners import Owners, Surroundings
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.source import Source
 from cltoolkit.loading.engine import Engine
 from cltoolkit.parallel.invariant import Invariant
+from cltoolkit.recording import preemption
 from cltoolkit.recording.journal import Journal
 from cltoolkit.training import optimizers
 from cltoolkit.training.buffers import Buffers
@@ -61,13 +68,28 @@ class Run:
         self.strays = Strays(self.everyone, self.learner)
 
         trained = self.learner.trained
-        for_evaluation = Pipelines(benchmark.eval_transform)
-        self.passes = Passes(trained, engine, for_evaluation, setup.evaluation_rows)
+        self.saved_step = 0  # of the newest checkpoint
+        self.for_training = setup.pipelines(benchmark.transform)
+        self.for_evaluation = setup.pipelines(benchmark.eval_transform)
+        self._opened: dict[bool, WeakSet[Source]] = {False: WeakSet(), True: WeakSet()}
+        self.passes = Passes(trained, engine, self.for_evaluation, setup.evaluation_rows)
         self.context = TrainingContext(
-            setup, benchmark, self.learner, self.updates, self.passes, self.position, self.monitor
+            setup,
+            benchmark,
+            self.learner,
+            self.updates,
+            self.passes,
+            self.position,
+            self.monitor,
+            self._stop_unsaved,
         )
-        copy = None if benchmark.stream.keep_past else engine.readers.copy
-        self.buffers = Buffers(setup.strategy, setup.callbacks, setup.seed, copy)
+        self.buffers = Buffers(
+            setup.strategy,
+            setup.callbacks,
+            setup.seed,
+            engine.stores.copy,
+            benchmark.stream.keep_past,
+        )
 
         self.tracker = Tracker(trained)
         around = Surroundings(
@@ -82,16 +104,45 @@ class Run:
         for test in self.evaluator.tests:  # these are scored before the first experience
             check_data(test, setup)
 
-    def stops(self) -> Iterator[Stop]:
-        """Enter each experience in turn."""
-        for stop in walk(self.benchmark.stream):
+    def stops(self, saved: Position | None = None) -> Iterator[Stop]:
+        """Enter each experience in turn. `saved` is where a resumed run stands."""
+        saved = saved or Position()
+        self.saved_step = saved.step
+        first_to_train = saved.experience + (saved.stage == "done")
+        legacy_until = -1 if saved.legacy_data is None else saved.experience
+
+        def prepare(experience: Experience) -> None:
+            if experience.index >= first_to_train:
+                self.open_stores([experience.train], self.for_training, evaluation=False)
+                held_out = [experience.test, experience.validation]
+                self.open_stores(held_out, self.for_evaluation, evaluation=True)
+
+        can_stop = self.journal.path is not None
+        for stop in walk(self.benchmark.stream, prepare, can_stop, legacy_until):
             for images in stop.experience.train, stop.new_test:
                 check_data(images, self.setup)
             self.evaluator.meet(stop)
-            self.engine.readers.delete_dropped()
-            self.engine.expect(stop.experience.test or stop.experience.train)
+            self.engine.stores.delete_dropped()
+            self.engine.workers.expect(stop.experience.test or stop.experience.train)
             self.context.enter(stop.experience)
             yield stop
+
+    def open_stores(
+        self, datasets: Sequence[Dataset | None], pipelines: Pipelines, evaluation: bool
+    ) -> None:
+        """Pack between experiences, where a signal finds a run that can be saved."""
+        opened = self._opened[evaluation]
+        for dataset in filter(None, datasets):
+            if not all(source in opened for source in dataset.sources):
+                used = dataset.compact()
+                self.engine.prepare(used, pipelines, evaluation)
+                opened.update(used.sources)
+
+    def _stop_unsaved(self) -> None:
+        """For long work inside a hook, where no checkpoint can be written."""
+        if self.journal.path is not None and (number := preemption.agreed()):
+            say(f"Stopped. Run the same command again to go on from step {self.saved_step}.")
+            raise Interrupted(number, self.saved_step)
 
     def is_stepped_by_user(self, optimizer: torch.optim.Optimizer) -> bool:
         """Whether this is a step that a hook takes, on weights that all ranks share."""
@@ -156,5 +207,5 @@ def engine_for(
     )
     if not benchmark.stream.keep_past:
         name = distributed.on_first(lambda: key_of(str(journal.path or os.urandom(8))))
-        engine.readers.begin_transient(f"{name:016x}")
+        engine.stores.begin_transient(f"{name:016x}")
     return engine

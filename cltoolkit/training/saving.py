@@ -1,6 +1,6 @@
 """What a checkpoint holds, and the pauses at which one is written."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -31,11 +31,17 @@ class Saver:
         every = journal.options.every_steps
         by_steps = after_step and every is not None and step % every == 0
         is_kept = after_experience and journal.options.each_experience
-        if stop or is_time or by_steps or is_kept or (after_experience and may_save):
-            self.save(is_kept, is_last=bool(stop))
         if stop:
-            say(f"Saved at step {step}. Run the same command again to go on.")
-            raise Interrupted(stop, step)
+            self.stop(stop, is_kept)
+        if is_time or by_steps or is_kept or (after_experience and may_save):
+            self.save(is_kept)
+
+    def stop(self, signal: int, is_kept: bool = False) -> NoReturn:
+        """Save and leave, for a signal that all ranks have agreed on."""
+        self.save(is_kept, is_last=True)
+        step = self._run.position.step
+        say(f"Saved at step {step}. Run the same command again to go on.")
+        raise Interrupted(signal, step)
 
     def save(self, is_kept: bool = False, is_last: bool = False) -> None:
         """With `is_kept`, it is also the experience's own checkpoint, which is never deleted."""
@@ -46,6 +52,7 @@ class Saver:
             raise diverged(f"The weights are NaN or infinite at step {run.position.step}")
         experience = run.position.experience if is_kept else None
         run.journal.save(run.position.step, experience, capture(run), may_lag=not is_last)
+        run.saved_step = run.position.step
 
     def check_early(self) -> None:
         """Fail now for what cannot be saved, and not when a signal comes."""

@@ -1,15 +1,18 @@
 """A trainer's arguments, once they have been checked."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from cltoolkit import distributed
+from cltoolkit.augment.pipelines import CollateFunction, Pipelines
+from cltoolkit.augment.transforms import Transforms
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.options import EvalOptions, LoaderOptions, TrainOptions
+from cltoolkit.data.collate import Collate
 from cltoolkit.objectives import Classification, LanguageModel, Metric, Objective
 from cltoolkit.strategies.base import Callback, Strategy, overrides
 from cltoolkit.training import optimizers, schedules, suitability
@@ -28,6 +31,7 @@ class Setup:
     eval: EvalOptions
     loader: LoaderOptions
     objective: Objective
+    collate_fn: CollateFunction | None = None
 
     @property
     def score(self) -> str:
@@ -45,9 +49,20 @@ class Setup:
         parts = distributed.world_size() * self.train.accumulate
         return min(self.eval.batch_size, -(-self.train.batch_size // parts))
 
+    def pipelines(self, transform: Transforms) -> Pipelines:
+        """A Hugging Face decoder finds a row's last token by its own padding token."""
+        collate = Collate() if self.collate_fn is None else self.collate_fn
+        if type(collate) is Collate and collate.pad_token_id is None:
+            configs = (getattr(module, "config", None) for module in self.model.modules())
+            tokens = (getattr(config, "pad_token_id", None) for config in configs)
+            token = next((token for token in tokens if isinstance(token, int)), None)
+            collate = replace(collate, pad_token_id=token)
+        return Pipelines(transform, collate, keeps_rows=True)
+
     def __post_init__(self) -> None:
         _check_owners(self.strategy, self.callbacks)
         _check_model(self.model, self.optimizer)
+        Pipelines(None, self.collate_fn)
         if optimizers.needs_closure(self.optimizer) and overrides(
             self.strategy, "adjust_gradients"
         ):

@@ -1,7 +1,6 @@
 """Makes a benchmark's data fit the objective: labels for classes, or else the samples' targets."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,10 +12,10 @@ from torch import nn
 from cltoolkit.base.errors import InputError
 from cltoolkit.benchmarks.benchmark import Benchmark
 from cltoolkit.benchmarks.stream import Experience
-from cltoolkit.data.convert import match_classes
+from cltoolkit.data.class_names import match_classes
 from cltoolkit.data.dataset import Dataset
 from cltoolkit.data.formats.tokens import Tokens
-from cltoolkit.data.formats.torch_datasets import TorchDataset
+from cltoolkit.data.user_code.samples import is_whole_row
 from cltoolkit.models.heads import Classifier, Head
 from cltoolkit.models.network import takes_task
 from cltoolkit.objectives.base import Objective
@@ -48,15 +47,10 @@ def with_targets(benchmark: Benchmark, setup: Setup) -> Benchmark:
 def check_data(images: Dataset | None, setup: Setup) -> None:
     if images is None or (setup.has_classes and not images.has_own_targets):
         return
-    setup.objective.check(*first_sample(images))
+    sample = images.example_sample()
+    if not is_whole_row(sample):  # which a collate_fn takes apart
+        setup.objective.check(*images.example())
     _check_vocabulary(images.compact(), setup.model)
-
-
-def first_sample(images: Dataset) -> tuple[Any, Any]:
-    first = images.take([0]).compact()
-    source = first.sources[0]
-    with source.borrowed() if isinstance(source, TorchDataset) else nullcontext():
-        return first[0]
 
 
 def _check_vocabulary(images: Dataset, model: nn.Module) -> None:
@@ -72,7 +66,7 @@ def _check_vocabulary(images: Dataset, model: nn.Module) -> None:
             )
         if size and source.largest_sampled >= size:
             raise InputError(
-                f"{source.title} has the token {source.largest_sampled}, and the model's "
+                f"{source._title} has the token {source.largest_sampled}, and the model's "
                 f"vocabulary has {size}. Use the model's own tokenizer, and check the file's dtype."
             )
 

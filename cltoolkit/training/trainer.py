@@ -22,6 +22,7 @@ from cltoolkit.base.options import (
     WandbOptions,
     parse,
 )
+from cltoolkit.base.stopping import StopRequested
 from cltoolkit.benchmarks.benchmark import Benchmark
 from cltoolkit.checkpointing import owners, single
 from cltoolkit.checkpointing.rewind import Rewind
@@ -70,6 +71,9 @@ class Trainer:
         metrics: By name, functions of (outputs, rows) that give a value for each test row.
         scheduler: A function of (optimizer, steps) that makes a torch scheduler for a phase. It is
             stepped after each step, or after each epoch if that argument is called `epochs`.
+        collate_fn: Makes (x, y) from a list of samples, as a DataLoader's does, with one row for
+            each and in their order. `data.Collate` is one that pads.
+        drop_last: Whether to drop each epoch's short last batch. Evaluation drops nothing.
         loader: The keys of a config's `[loader]` table, such as `{"workers": 4}`.
         eval: Those of `[eval]`, such as `{"every_steps": 100}`.
         checkpoint: Those of `[checkpoint]`, such as `{"every_minutes": 5}`. It needs `output`.
@@ -93,6 +97,8 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
         metrics: Table = None,
         scheduler: Callable[..., Any] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        drop_last: bool = False,
         loader: Table = None,
         eval: Table = None,
         checkpoint: Table = None,
@@ -114,10 +120,14 @@ class Trainer:
             metrics=all_metrics(objective, metrics, evaluation.top_k),
             scheduler=scheduler,
             seed=whole_number("seed", seed, 0),
-            train=parse(TrainOptions, {"batch_size": batch_size, "epochs": epochs, **train}),
+            train=parse(
+                TrainOptions,
+                {"batch_size": batch_size, "epochs": epochs, "drop_last": drop_last, **train},
+            ),
             eval=evaluation,
             loader=parse(LoaderOptions, loader, " in loader"),
             objective=objective,
+            collate_fn=collate_fn,
         )
         check_hooks([strategy, *self._setup.callbacks], loggers)
         self._output = None if output is None else files.expand(output)
@@ -189,6 +199,7 @@ class Trainer:
             run = self._new_run(benchmark, journal, device, is_resumed=bool(state or saved))
             stack.enter_context(self._using(run))
             stack.callback(self._note_rates)
+            stack.enter_context(_leaving_if_stopped(run))
             stops = self._resume(run, state, saved)
             is_resumed = state is not None
             del state  # or the checkpoint would take memory until the run ends
@@ -365,13 +376,15 @@ class Trainer:
             Loop(run).train(stops)
         results = run.results(resumed_from_step)
         if self._output is not None:
-            run.journal.finish(run.learner.model, asdict(results) | {"data": run.position.data})
+            run.journal.finish(
+                run.learner.model, asdict(results) | {"contents": run.position.contents}
+            )
             if self._scores_by_itself():
                 say(
                     "The strategy makes its own predictions, so model.pt alone does not give these "
                     "scores. Use trainer.predict, trainer.evaluate or `cltoolkit evaluate`."
                 )
-        run.engine.readers.delete_transient()
+        run.engine.stores.delete_transient()
         self._last = run
         self._in_memory = None
         return results
@@ -415,6 +428,16 @@ class Trainer:
                 f"The learning rates were {before} when fit last ended, and have been changed. A "
                 "run goes on with the ones that it had: to change them, use a hook or a scheduler."
             )
+
+
+@contextmanager
+def _leaving_if_stopped(run: Run) -> Iterator[None]:
+    """On the way to its checkpoint's place, a run has nothing new to save."""
+    try:
+        yield
+    except StopRequested as request:
+        say("Stopped. Run the same command again to go on.")
+        raise Interrupted(request.signal, run.saved_step) from None
 
 
 def _preceded(first: list[Stop], rest: Iterator[Stop]) -> Iterator[Stop]:

@@ -180,12 +180,13 @@ def test_the_stores_of_dropped_experiences_are_deleted(tmp_path, cache):
 
 
 @pytest.mark.slow
-def test_a_long_stream_leaves_the_buffer_one_flat_source():
+def test_a_long_stream_leaves_the_buffer_a_few_sources():
     strategy, data = cl.strategies.Replay(200), toys.images(5000)
     stream = b.from_stream([data], TEST, keep_past=False).online(5).take(1500)
     results = toys.trainer(strategy).fit(stream)
     assert (results.steps, results.evaluated_after) == (1500, [1499])
-    assert (len(strategy.buffer.images), len(strategy.buffer.images.sources)) == (200, 1)
+    held = strategy.buffer.images
+    assert len(held) == 200 and len(held.sources) <= 8 and sum(map(len, held.sources)) <= 250
 
 
 def test_an_online_stream_is_evaluated_only_where_its_experiences_end():

@@ -149,4 +149,4 @@ def test_a_dataset_keeps_the_identity_that_the_first_release_gave_it():
         def __getitem__(self, row):
             return torch.tensor([np.random.randint(9), row]), row
 
-    assert cl.data.concat([Augmenting()]).fingerprint() == 5675169514393226113
+    assert cl.data.concat([Augmenting()]).legacy_fingerprint() == 5675169514393226113

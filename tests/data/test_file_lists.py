@@ -165,7 +165,7 @@ def test_files_need_no_extension(read, tmp_path):
         ("path,class,category\na/one.png,1,2\n", "line 1: both 'class' and 'category'"),
         ("a/one.png,1\na/one.png,2\na/one.png,l\n", "line 3: the label 'l' .* only numbers"),
         ("a/one.png,1\na/one.png,2.5\n", "line 2: the label '2.5' is not a whole number"),
-        ("a/one.png,-1\n", "line 1: the label '-1' is not a whole number"),
+        ("a/one.png,-1\n", "line 1: the label '-1' means that there is no label"),
         ("a/one.png,1e30\n", "line 1: the label '1e30' is not a whole number"),
         ("a/one.png;1.000\n", "line 1: the label '1.000' .* digits only"),
         ("a/one.png,cat\na/one.png,Cat\n", "line 2: the label 'Cat' differs from 'cat'"),

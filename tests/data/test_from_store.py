@@ -31,7 +31,7 @@ def test_a_store_is_the_same_data_as_the_files_that_are_gone(tmp_path, cache, ba
     stored = cl.data.from_store(shutil.move(next(cache.glob("stores/*")), tmp_path / "moved"))
     assert (stored.classes, stored.fingerprint()) == (CLASSES, fingerprint)
     assert_same(epoch(stored, backend=backend, **CROP), expected)
-    assert bytes_below(cache) == 0
+    assert bytes_below(cache / "stores") == 0
 
 
 def test_a_run_that_began_on_the_files_ends_the_same_from_the_store(tmp_path, cache):

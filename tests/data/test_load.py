@@ -61,7 +61,7 @@ def test_classes_of_the_test_shards_are_matched_by_name(tmp_path):
 def test_an_unlabelled_test_set_gives_way_to_the_validation_set(tmp_path, caplog):
     write_parquet(tmp_path / "train.parquet", jpegs(6))
     write_parquet(tmp_path / "test.parquet", [(kind, data, -1) for kind, data, _ in jpegs(2)])
-    with pytest.raises(cl.InputError, match=r"test\.parquet has no label"):
+    with pytest.raises(cl.InputError, match=r"test\.parquet.* there is no label"):
         cl.data.load("parquet", tmp_path)
     write_parquet(tmp_path / "validation.parquet", jpegs(3))
     assert len(cl.data.load("parquet", tmp_path)[1]) == 3

@@ -68,9 +68,9 @@ def test_labels_may_be_numbers_or_names(tmp_path, labels, targets, classes):
     [
         ({"img": [FIRST], "label": [0]}, "has no column 'image'. It has img, label.*image="),
         ({"image": [FIRST], "fine": [0]}, "has no column 'label'. It has image, fine.*label="),
-        ({"image": [FIRST] * 2, "label": [0, None]}, "has no label in row 1 of 'label'.*Give"),
-        ({"image": [FIRST], "label": [-1]}, "has no label in row 0"),
-        ({"image": [FIRST], "label": [[1, 2]]}, r"has the label \[1, 2\] in row 0"),
+        ({"image": [FIRST] * 2, "label": [0, None]}, "row 1 of 'label'.* no label.*Give"),
+        ({"image": [FIRST], "label": [-1]}, "row 0 .* no label"),
+        ({"image": [FIRST], "label": [[1, 2]]}, r"row 0 .* the label \[1, 2\] is not one"),
         ({"image": ["a.jpg"], "label": [0]}, "holds string, not the bytes.*from_rows"),
         (
             {"image": [{"bytes": FIRST}, {"bytes": None}], "label": [0, 0]},
@@ -79,7 +79,7 @@ def test_labels_may_be_numbers_or_names(tmp_path, labels, targets, classes):
     ],
 )
 def test_a_missing_column_or_value_is_named(tmp_path, columns, message):
-    with pytest.raises(cl.InputError, match=rf"x\.parquet {message}"):
+    with pytest.raises(cl.InputError, match=rf"x\.parquet,? {message}"):
         cl.data.from_parquet(table_at(tmp_path / "x.parquet", **columns))
 
 

@@ -24,7 +24,7 @@ def benchmark_of(name, root, *words):
 
 def paths(images):
     places = zip(images.source_of, images.rows, strict=True)
-    return [images.sources[place].name(row) for place, row in places]
+    return [images.sources[place].names.name(row) for place, row in places]
 
 
 def edit(path, old, new):

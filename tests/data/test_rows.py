@@ -71,9 +71,13 @@ def test_a_dataset_on_disk_is_not_read_at_a_warm_start_nor_served_stale(tmp_path
         pixels[1] = noise(1, seed=seed)[0]  # a row that the identity does not look at
         samples = [("bmp", encoded(Image.fromarray(x), "BMP"), 0) for x in pixels]
         torch.testing.assert_close(served(samples), as_floats(pixels))
-    monkeypatch.setattr(hugging_face.ImageColumn, "stamps", lambda _: pytest.fail("it was read"))
+    read, rows = hugging_face.ImageColumn.read_image, set()
+    monkeypatch.setattr(
+        hugging_face.ImageColumn, "read_image", lambda own, row: rows.add(row) or read(own, row)
+    )
     images = cl.data.from_rows(datasets.load_from_disk(tmp_path / "rows"))
     torch.testing.assert_close(in_order(images), as_floats(pixels))
+    assert len(rows) == 32  # which tell whether it is grey
 
 
 def test_a_column_of_paths_follows_its_files(tmp_path):
@@ -108,7 +112,7 @@ def test_grey_images_have_one_channel_and_a_colour_one_among_them_is_named():
         (lambda: [{"img": 0, "label": 0}], "Row 0 has no 'image'. It has img, label.*x="),
         (lambda: [(0, 0)], "Row 0 is a tuple.*pass it as it is"),
         (lambda: hugging_face_rows(jpegs(1)).rename_column("label", "fine"), "no 'label'.*y="),
-        (lambda: hugging_face_rows([("jpg", b"x", -1)]), "Row 0 .* has no label"),
+        (lambda: hugging_face_rows([("jpg", b"x", -1)]), "Row 0 .* no label"),
         (lambda: datasets.DatasetDict(train=hugging_face_rows(jpegs(1))), "train.*one split"),
         (lambda: hugging_face_rows(jpegs(1)).to_iterable_dataset(), "streaming=True"),
     ],
@@ -133,5 +137,5 @@ def test_tensors_arrays_and_lists_are_served_as_they_are():
 @pytest.mark.parametrize("mark", ["N/A", "nan", " "])
 def test_a_mark_for_a_missing_value_is_no_class(mark):
     rows = datasets.Dataset.from_dict({"x": [[0.0], [1.0]], "label": ["cat", mark]})
-    with pytest.raises(cl.InputError, match="Row 1 of the dataset has no label"):
+    with pytest.raises(cl.InputError, match=r"Row 1 of the dataset.* no label"):
         cl.data.from_rows(rows, "x")

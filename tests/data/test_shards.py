@@ -57,13 +57,13 @@ def assert_equal(found, expected):
 @pytest.fixture
 def decoded(monkeypatch):
     """The images that indexing has decoded."""
-    titles, read = [], shard_index.read_bytes
+    titles, read = [], shard_index.checked
 
     def logged(data, title, *arguments):
         titles.append(title)
         return read(data, title, *arguments)
 
-    monkeypatch.setattr(shard_index, "read_bytes", logged)
+    monkeypatch.setattr(shard_index, "checked", logged)
     return titles
 
 
@@ -135,7 +135,7 @@ def test_an_index_is_built_once_and_outlasts_chmod_and_links(tmp_path, decoded, 
 def test_a_warm_start_reads_no_shard(tmp_path, monkeypatch):
     read = shards_of(tmp_path, "tar", jpegs(4))
     expected = in_order(read(), transform=FIT)
-    monkeypatch.setattr(shard_index.sealed, "checksum_of", None)
+    monkeypatch.setattr("cltoolkit.base.files.checksum_of", None)
     monkeypatch.setattr("tarfile.open", None)
     assert_equal(in_order(read(), transform=FIT), expected)
 
@@ -184,7 +184,8 @@ def test_a_folder_a_glob_a_range_and_a_list_name_the_same_shards(tmp_path, monke
         ("part-{00..02}.tar", r"part-02\.tar.*Check the path"),
         ("other-*.tar", r"no \.tar file at .*other-\*"),
         ("part-{0..99999999}.tar", "from 1 to 1,000,000 shards"),
-        ("s3://bucket/a.tar", "download them first"),
+        ("pipe:cat a.tar", "is a command"),
+        ("part-{00,01.tar", "Mend its braces"),
         ([], "list of shards is empty"),
     ],
 )
@@ -262,6 +263,6 @@ def test_a_copy_that_fills_the_disk_leaves_nothing_behind(tmp_path, cache):
         mount_disk(cache, 1)
         with pytest.raises(cl.InputError, match=r"a\.tar\.gz.*No space left.*cache_dir"):
             cl.data.from_tar(shard)
-        assert bytes_below(cache) == 0
+        assert bytes_below(cache / "indexes") == 0
 
     with_own_mounts(test)

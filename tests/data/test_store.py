@@ -20,7 +20,7 @@ from torchvision.transforms import v2
 
 import cltoolkit as cl
 from cltoolkit.base.keys import key_of
-from cltoolkit.data.formats import beton_format, image_files
+from cltoolkit.data.formats import beton_format
 from cltoolkit.data.formats.folders import from_files
 from cltoolkit.data.images.records import ImageRecord
 from cltoolkit.data.store import packing, reader
@@ -52,7 +52,7 @@ def assert_serves(images, pixels, **options):
 @pytest.fixture
 def reads(monkeypatch, tmp_path_factory):
     """A function that lists the process of each image read for packing, also in forked ones."""
-    log, read = tmp_path_factory.mktemp("log") / "reads", image_files.read_file
+    log, read = tmp_path_factory.mktemp("log") / "reads", packing.checked
     log.touch()
 
     def logged(*arguments):
@@ -60,7 +60,7 @@ def reads(monkeypatch, tmp_path_factory):
             file.write(f"{os.getpid()}\n")
         return read(*arguments)
 
-    monkeypatch.setattr(image_files, "read_file", logged)
+    monkeypatch.setattr(packing, "checked", logged)
     return lambda: log.read_text().split()
 
 
@@ -123,7 +123,7 @@ def test_a_users_dataset_is_packed_again_when_any_sample_changes():
     pixels[2] = 7
     assert_serves(dataset, pixels)
     dataset[3] = torch.zeros(3), 0
-    with pytest.raises(cl.InputError, match="Sample 3 of the dataset is not"):
+    with pytest.raises(cl.InputError, match="sample 3 of list is no grey or RGB"):
         assert_serves(dataset, pixels)
 
 
@@ -148,16 +148,17 @@ def test_processes_that_start_together_build_once(tmp_path, cache, reads):
 def test_a_killed_builder_leaves_no_lock_and_its_whole_segments_are_kept(
     tmp_path, cache, monkeypatch
 ):
-    images, read = folder_of(tmp_path, noise(40)), image_files.read_file
+    images, read = folder_of(tmp_path, noise(40)), packing.checked
     monkeypatch.setattr(packing, "SEGMENT_BYTES", noise(10).nbytes)
+    monkeypatch.setattr("cltoolkit.base.threads._AHEAD_PER_THREAD", 0)
 
-    def read_or_die(path, *arguments):
-        if path.stem == "0025":
+    def read_or_die(image, *arguments):
+        if image.title.endswith("0028.png"):
             os.kill(os.getpid(), signal.SIGKILL)
-        return read(path, *arguments)
+        return read(image, *arguments)
 
     def build():
-        image_files.read_file = read_or_die
+        packing.checked = read_or_die
         in_order(images)
 
     builder = FORK.Process(target=build)
@@ -206,9 +207,9 @@ STORED_PIXELS = (np.arange(3 * 4 * 5 * 3) * 7 % 256).astype(np.uint8).reshape(3,
 def test_a_store_of_format_1_goes_on_opening(cache):
     """The fixture is the cache folder that this dataset left in the first release."""
     shutil.copytree(FIXTURES / "store-v1", cache / "stores")
-    before = {path: path.stat().st_mtime_ns for path in cache.rglob("*")}
+    before = segments(cache)
     assert_serves([(image, 0) for image in STORED_PIXELS], STORED_PIXELS)
-    assert {path: path.stat().st_mtime_ns for path in cache.rglob("*")} == before
+    assert segments(cache) == before
 
 
 @pytest.mark.parametrize("place", [0, 8, 16, 56, 64])
@@ -223,9 +224,9 @@ def test_a_damaged_table_of_format_1_is_mended_from_its_segments(cache, place):
 def test_a_store_of_format_1_gets_labels_and_outlasts_chmod_with_no_packing(tmp_path, cache):
     """Its stamps hold the files' change times, so no fixture can stand in for it."""
     source = folder_of(tmp_path, noise(4)).sources[0]
-    key = key_of(str((source.origin, "auto", None)), ".pack")
+    key = key_of(str(((str(tmp_path), 3), "auto", None)), ".pack")
     (folder := cache / "stores" / f"v1-{key:016x}").mkdir(parents=True)
-    states = {name: (tmp_path / name).stat() for name in map(source.name, range(4))}
+    states = {name: (tmp_path / name).stat() for name in map(source.names.name, range(4))}
     keys = [
         (key_of(name), key_of(f"{name}{(one.st_size, one.st_mtime_ns, one.st_ctime_ns)}"))
         for name, one in states.items()
@@ -233,6 +234,7 @@ def test_a_store_of_format_1_gets_labels_and_outlasts_chmod_with_no_packing(tmp_
     contents = Contents(map(ImageRecord.raw, noise(4)), np.array(keys), np.zeros(4, np.int64))
     PACK.write(folder / "0123.pack", contents)
     before = segments(cache)
+    assert_serves(cl.data.image_folder(tmp_path), noise(4))
     (tmp_path / "things" / "0001.png").chmod(0o600)
     assert_serves(cl.data.image_folder(tmp_path), noise(4))
     assert segments(cache) == before
@@ -348,7 +350,7 @@ def test_a_disk_that_fills_up_gives_one_error_and_keeps_no_half_file(tmp_path, b
         mount_disk(disk, 1)
         with pytest.raises(cl.InputError, match=r"No space left.*loader\.cache_dir"):
             cl.make_loader(images, 1, backend="ffcv" if beton else "packed", cache_dir=disk)
-        assert [path.name for path in disk.rglob("*") if path.is_file()] == ["lock"]
+        assert [path.name for path in disk.glob("stores/**/*") if path.is_file()] == ["lock"]
 
     with_own_mounts(test)
 

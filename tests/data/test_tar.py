@@ -57,24 +57,24 @@ def test_one_name_has_one_label_in_all_shards(tmp_path):
     assert images.classes == ["eel", "sea lion", "éclair"]
     assert images.targets.tolist() == [0, 1, 2, 0]
     labelled(tmp_path / "2.tar", b"1", b"2")
-    with pytest.raises(cl.InputError, match=r"0\.tar has names.*2\.tar only numbers"):
+    with pytest.raises(cl.InputError, match=r"2\.tar: the label 1 stands among .*'eel'"):
         cl.data.from_tar(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        *((text, "no label in member b.cls.*Give every") for text in (b"", b"-1", b"NaN", b"NA\n")),
+        *((text, "member b.cls.* no label.*Give every") for text in (b"", b"-1", b"NaN", b"NA\n")),
         *(
-            (text, "in member b.cls. A label is one whole number")
+            (text, "member b.cls: the label .*(number|control)")
             for text in (b"1.5", b"1 2", b"-3", b"cat\ndog", b'"cat"', b"9" * 30, b"1\0")
         ),
-        (b"cat", "'cat' in member b.cls, and the number 3 in member a.cls"),
+        (b"cat", "member b.cls: the label 'cat' stands among labels such as '3'"),
         ("3".encode("utf-16"), "member b.cls.*as UTF-8"),
     ],
 )
 def test_a_label_that_is_none_is_named(tmp_path, text, message):
-    with pytest.raises(cl.InputError, match=rf"x\.tar .*{message}"):
+    with pytest.raises(cl.InputError, match=rf"x\.tar.*{message}"):
         cl.data.from_tar(labelled(tmp_path / "x.tar", b"3", text))
 
 
@@ -142,7 +142,7 @@ def test_a_broken_compressed_shard_is_named_and_leaves_no_copy(tmp_path, cache, 
     shard.write_bytes(data[:-900] + (b"" if cut else bytes(10) + data[-890:]))
     with pytest.raises(cl.InputError, match=f"x.tar.{suffix} is not a whole tar file"):
         cl.data.from_tar(shard)
-    assert [path.name for path in cache.rglob("*") if path.is_file()] == ["lock"]
+    assert [path.name for path in cache.glob("indexes/**/*") if path.is_file()] == ["lock"]
 
 
 @pytest.mark.parametrize("extension", ["txt", "json"])
@@ -157,7 +157,7 @@ def test_a_label_whose_image_is_lost_is_not_taken_for_a_note(tmp_path, extension
 
 @pytest.mark.parametrize("mark", [b"\\N", b"#REF!", b"NAN", b"<null>", b"NaT"])
 def test_a_mark_for_a_missing_value_is_no_class(tmp_path, mark):
-    with pytest.raises(cl.InputError, match=r"x\.tar has no label in member b\.cls"):
+    with pytest.raises(cl.InputError, match=r"x\.tar, member b\.cls.* no label"):
         cl.data.from_tar(labelled(tmp_path / "x.tar", b"cat", mark))
 
 

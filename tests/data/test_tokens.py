@@ -37,7 +37,7 @@ def test_files_of_either_type_give_the_arrays_windows(tmp_path, dtype, vocabular
     each = [cl.data.from_tokens(tmp_path / name, 100) for name in ("a.bin", "a.npy", "llm_c.bin")]
     each.append(cl.data.from_tokens(torch.tensor(listed), 100))
     assert all(pairs(images) == expected for images in each)
-    assert len({images.fingerprint() for images in each}) == 1
+    assert len({images.ids.tobytes() for images in each}) == 1
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_rows_are_read_ahead_only_for_a_while_after_the_disk_was_read(monkeypatc
     reads, asked = [0], []
     monkeypatch.setattr(gather, "_disk_reads", lambda: reads[0])
     monkeypatch.setattr(gather, "MAX_JOB_STEPS", 1)
-    monkeypatch.setattr(Tokens, "read_ahead", lambda _, rows: asked.append(rows.tolist()))
+    monkeypatch.setattr(Tokens, "_read_ahead", lambda _, rows: asked.append(rows.tolist()))
     corpus = cl.data.from_tokens(np.arange(101), 1)
     for batch in cl.make_loader(corpus, 1, shuffle=False):
         reads[0] += batch.index.item() == 10

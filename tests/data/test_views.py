@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 
 import cltoolkit as cl
 from cltoolkit.augment.transforms import steps_of, without_augmentation
-from cltoolkit.data.convert import match_classes
+from cltoolkit.data.class_names import match_classes
 from tests.data import layouts
 from tests.data.layouts import write_class_folders
 from tests.loading.samples import in_order, noise, numbered
@@ -93,7 +93,7 @@ def test_arrays_may_be_tensors_strided_or_read_only_maps(tmp_path):
         (lambda: cl.data.from_arrays(noise(2) / 255, [0, 1]), "uint8 pixels, not float64"),
         (lambda: cl.data.from_arrays(noise(2).swapaxes(1, 3), [0, 1]), "channels last"),
         (lambda: cl.data.from_arrays([*noise(1), *noise(1, 5)], [0, 1]), "differ in shape"),
-        (lambda: cl.data.from_arrays(noise(2), [0]), r"shape \(1,\) for 2 images"),
+        (lambda: cl.data.from_arrays(noise(2), [0]), r"shape \(1,\) for 2 samples"),
         (lambda: cl.data.from_arrays(noise(2), ["cat", "dog"]), "whole numbers"),
         (lambda: cl.data.from_arrays(noise(2), [0, -1]), "whole numbers"),
         (lambda: cl.data.from_arrays(noise(2), [0, 0.5]), "whole numbers"),

@@ -14,7 +14,7 @@ from numba.core import event
 from torchvision.transforms import v2
 
 import cltoolkit as cl
-from cltoolkit.data.formats import beton, beton_format, beton_writer
+from cltoolkit.data.formats import beton_format, beton_writer
 from cltoolkit.data.images.records import CHANNELS
 from cltoolkit.launchers.processes import on_ranks
 from cltoolkit.loading import packed
@@ -148,7 +148,7 @@ def test_a_damaged_file_is_written_again_when_it_is_staged(tmp_path, cache):
 
 
 def test_a_file_of_the_users_own_is_staged(tmp_path):
-    beton.write_beton(numbered(3), tmp_path / "a.beton")
+    cl.data.write_beton(numbered(3), tmp_path / "a.beton")
     images = cl.data.from_beton(tmp_path / "a.beton")
     assert sorted(shown(*epoch(images, backend="ffcv", stage_dir=tmp_path / "local"))) == [0, 1, 2]
     assert len(files_in(tmp_path / "local")) == 1
@@ -208,7 +208,7 @@ def test_the_first_releases_stores_are_read_as_they_are(ffcv, cache, caplog, cha
 def test_write_beton_keeps_a_views_samples_labels_and_jpeg_bytes(ffcv, tmp_path):
     photos, pictures = photo_folder(tmp_path / "a", 2), photo_folder(tmp_path / "b", 1, ".png")
     images = cl.data.concat([photos, pictures, numbered(3)]).subset([4, 1, 2]).relabel([7, 8, 9])
-    beton.write_beton(images, tmp_path / "new/train.beton")
+    cl.data.write_beton(images, tmp_path / "new/train.beton")
     again = cl.data.from_beton(tmp_path / "new/train.beton")
     assert again.targets.tolist() == [7, 8, 9]
     assert all(torch.equal(again[n][0], images[n][0]) for n in range(3))
@@ -221,7 +221,7 @@ def test_write_beton_keeps_a_views_samples_labels_and_jpeg_bytes(ffcv, tmp_path)
     [
         (cl.data.concat([numbered(2), numbered(1, channels=1)]), "a.beton", "Image 2 is grey"),
         (numbered(2).subset([]), "a.beton", "no images"),
-        ([(torch.rand(3, 4, 4), 0)], "a.beton", "not uint8 images"),
+        ([(torch.rand(3, 4, 4), 0)], "a.beton", "no grey or RGB uint8 image"),
         (cl.data.from_arrays(noise(1, 2, 70_000), [0]), "a.beton", "limit for a side is 65,535"),
         (numbered(2), ".", "is a folder"),
     ],
@@ -230,7 +230,7 @@ def test_write_beton_names_what_it_cannot_write_and_leaves_nothing(
     ffcv, tmp_path, images, name, message
 ):
     with pytest.raises(cl.InputError, match=message):
-        beton.write_beton(images, tmp_path / name)
+        cl.data.write_beton(images, tmp_path / name)
     assert not list(tmp_path.iterdir())
 
 

@@ -17,7 +17,7 @@ from numba.core import event
 from torchvision.transforms import v2
 
 import cltoolkit as cl
-from cltoolkit.data.formats import beton, beton_format
+from cltoolkit.data.formats import beton_format
 from cltoolkit.launchers.processes import on_ranks
 from cltoolkit.loading.ffcv import windows
 from tests import toys
@@ -359,7 +359,7 @@ def test_a_plain_ffcv_loader_reads_our_file_and_kernels_still_compile_after_it(t
         return numba.njit(copied)(np.arange(3, dtype=np.uint8)).tolist()
 
     def load():
-        beton.write_beton(cl.data.from_arrays(noise(5), [4, 3, 2, 1, 0]), tmp_path / "a.beton")
+        cl.data.write_beton(cl.data.from_arrays(noise(5), [4, 3, 2, 1, 0]), tmp_path / "a.beton")
         byte_arrays = numba.uint8[::1]
         assert compiled("users_code") == [0, 1, 2]
         epoch(cl.data.from_beton(tmp_path / "a.beton"), backend="ffcv")

@@ -18,7 +18,7 @@ from torchvision.transforms import v2
 import cltoolkit as cl
 from cltoolkit.base.options import LoaderOptions
 from cltoolkit.launchers.processes import on_ranks
-from cltoolkit.loading.readers import Readers
+from cltoolkit.loading.stores import OpenStores
 from tests.loading.samples import (
     as_floats,
     assert_same,
@@ -206,9 +206,9 @@ def test_copied_samples_load_as_before_when_their_sources_are_gone(backend, tmp_
     images = cl.data.concat([photo_folder(tmp_path / "photos", 3), arrays, own])
     images.resolve_labels()
     options = {"transform": PHOTO_AUGMENT, "backend": backend, "workers": 1}
-    expected, readers = epoch(images, **options), Readers(LoaderOptions(), 1)
-    copies = readers.copy(
-        cl.data.concat([readers.copy(images.subset([0, 1])), images.subset(slice(2, 8))])
+    expected, stores = epoch(images, **options), OpenStores(LoaderOptions(), 1, 2**30)
+    copies = stores.copy(
+        cl.data.concat([stores.copy(images.subset([0, 1])), images.subset(slice(2, 8))])
     )
     shutil.rmtree(tmp_path / "photos"), shutil.rmtree(cache)
     assert_same(epoch(copies, **options), expected)

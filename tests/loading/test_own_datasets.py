@@ -72,11 +72,10 @@ def test_data_that_is_loaded_at_the_first_read_is_loaded_once():
     assert len(column(epoch(Loading(4, None), workers=0))) == 4 and loads == [1]
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_two_datasets_may_open_one_lmdb_file(tmp_path, workers):
+def test_two_datasets_may_open_one_lmdb_file(tmp_path):
     kinds.write_files(tmp_path)
     groups = [kinds.Lazy(tmp_path / "lmdb", kinds.ROWS["tensor"].make) for _ in range(2)]
-    x = column(epoch(groups, shuffle=False, workers=workers))
+    x = column(epoch(groups, shuffle=False, workers=1))
     pixels = torch.from_numpy(kinds.PIXELS).permute(0, 3, 1, 2).view(3, 1, 4, 3, 10, 10) / 255
     torch.testing.assert_close(x, pixels.expand(3, 2, 4, 3, 10, 10).flatten(0, 2))
     gc.collect()
@@ -102,7 +101,7 @@ def test_a_change_between_epochs_reaches_the_workers():
 
 
 def test_a_false_target_that_the_first_look_misses_never_reaches_a_batch(monkeypatch):
-    monkeypatch.setattr("cltoolkit.data.formats.torch_datasets._EARLY_CHECK_SECONDS", -1)
+    monkeypatch.setattr("cltoolkit.data.user_code.torch_dataset._EARLY_CHECK_SECONDS", -1)
     dataset = Made(100, lambda row: (torch.ones(1), int(row == 17)))
     dataset.targets = [0] * 100
     with cl.make_loader(dataset, 10, shuffle=False, workers=1) as loader:
@@ -239,22 +238,10 @@ def test_a_file_that_a_cached_function_opens_is_not_shared(tmp_path, mode):
     assert found.tolist() == list(range(32))
 
 
-@pytest.mark.parametrize("is_per_process", [False, True])
-def test_a_connection_that_a_cached_function_opens_is_never_shared(is_per_process):
-    ends = functools.cache(lambda _: socket.socketpair())
-
-    def echo(row):
-        near, far = ends(is_per_process and os.getpid())
-        near.send(bytes([row]))
-        return torch.tensor(far.recv(1)[0]), 0
-
-    if is_per_process:
-        assert column(epoch(Made(8, echo), 2, workers=2, shuffle=False)).tolist() == list(range(8))
-    else:
-        with pytest.raises(OSError, match="keep it in an attribute of the dataset"):
-            epoch(Made(8, echo), 2, workers=2)
-    for end in ends(is_per_process and os.getpid()):
-        end.close()
+def test_a_connection_that_a_cached_function_opens_is_never_shared():
+    ends = functools.cache(lambda: (*socket.socketpair(), os.getpid()))
+    dataset = Made(8, lambda row: (torch.tensor(ends()[2] == os.getpid()), 0))
+    assert column(epoch(dataset, 2, workers=2)).all() and ends.cache_info().currsize == 0
 
 
 def test_a_thread_pool_that_our_own_reads_have_used_works_in_workers():

@@ -34,7 +34,7 @@ def test_a_png_is_decoded_once_for_all_its_views(tmp_path, monkeypatch, backend)
     in_workers = {"collate_fn": default_collate} if backend == "torch" else {}
     decoded = []
     pixels_of = rendering.pixels_of
-    monkeypatch.setattr(rendering, "pixels_of", lambda s: decoded.append(s) or pixels_of(s))
+    monkeypatch.setattr(rendering, "pixels_of", lambda s: decoded.append(None) or pixels_of(s))
     epoch(views, 12, transform=TRANSFORMS[2], workers=0, **in_workers)
     assert len(decoded) == 4 + (backend == "torch")  # which makes one sample ahead
 

@@ -186,7 +186,7 @@ def test_a_users_images_are_augmented_as_arrays_are(backend, form):
     ids=["floats", "augmented", "seldom-augmented"],
 )
 def test_a_dataset_that_cannot_be_stored_is_never_packed(make):
-    with pytest.raises(cl.InputError, match="augments its samples, or they are not uint8"):
+    with pytest.raises(cl.InputError, match=r"augments its sample 0|no grey or RGB uint8"):
         epoch(Made(4, lambda row: (make(row), 0)), backend="packed")
 
 

@@ -1,23 +1,18 @@
-"""A user's own `.beton` files, read and written."""
+"""A user's own `.beton` file, read in place."""
 
 import os
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from cltoolkit.base import files
-from cltoolkit.base.console import progress_bar
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
-from cltoolkit.base.threads import in_order
-from cltoolkit.data.convert import as_dataset
-from cltoolkit.data.dataset import Dataset, as_labels
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.digests import file_digest
 from cltoolkit.data.formats.beton_format import load_ffcv, open_file
-from cltoolkit.data.formats.beton_writer import JPEG_MODE, for_ffcv, write_images
-from cltoolkit.data.images.decoding import Encoding
+from cltoolkit.data.formats.beton_writer import JPEG_MODE
 from cltoolkit.data.images.records import (
     ADDRESS,
     BYTES,
@@ -28,32 +23,24 @@ from cltoolkit.data.images.records import (
     KIND,
     RAW,
     WIDTH,
-    ImageRecord,
 )
-from cltoolkit.data.source import Source
-from cltoolkit.data.store.reader import Store
-
-_READING_THREADS = 8
+from cltoolkit.data.labels import as_labels
+from cltoolkit.data.store.reader import SelfStored, Store
 
 
-class BetonImages(Source):
+class BetonImages(SelfStored):
     """A user's `.beton` file. It is its own store."""
 
-    lies_in_files = True
-    store: Store
-    field = "image"
-
     def __init__(self, path: Path, table: np.ndarray, field: str) -> None:
-        super().__init__(len(table))
+        super().__init__(Store([path], table))
         self.field = field
-        self.store = Store([path], table)
+
+    def fingerprint(self) -> str:
+        return f"{self.field} {file_digest(self.store.paths[0])}"
 
     @cached_property
-    def identity(self) -> int:
-        return key_of(self.store.table, self.sample(0).data, self.sample(self.size - 1).data)
-
-    def sample(self, row: int) -> ImageRecord:
-        return self.store.sample(row)
+    def _id_key(self) -> int:
+        return key_of(self.store.table, self.read_image(0).data, self.read_image(-1).data)
 
 
 def from_beton(path: str | os.PathLike[str], image: str = "image", label: str = "label") -> Dataset:
@@ -93,47 +80,3 @@ def from_beton(path: str | os.PathLike[str], image: str = "image", label: str = 
     table[:, CHANNELS] = 3
     table[:, KIND] = np.where(pictures["mode"] == JPEG_MODE, FOREIGN_JPEG, RAW)
     return Dataset.of(BetonImages(path, table, image), as_labels(columns[label], len(table)))
-
-
-def write_beton(images: Any, path: str | os.PathLike[str]) -> None:
-    """Write a dataset for FFCV, with the fields "image" (RGBImageField) and "label" (IntField).
-
-    Large JPEGs keep their bytes, and all other images are written as pixels.
-
-    Args:
-        images: `Dataset`, or a map-style torch dataset of RGB uint8 images that does not augment.
-        path: The `.beton` file to write.
-    """
-    load_ffcv()
-    images = as_dataset(images).compact()
-    path = files.expand(path)
-    if not len(images):
-        raise InputError(f"There are no images to write to {path}. Give at least one.")
-    for source in images.sources:
-        if obstacle := source.obstacle(may_run_code=True):
-            raise InputError(
-                f"{path} cannot be written: {obstacle}. Give a dataset without a transform."
-            )
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Name a file, such as {path / 'train.beton'}.")
-
-    def read(place: int) -> ImageRecord:
-        source = images.sources[images.source_of[place]]
-        return for_ffcv(source.stored(images.rows[place], Encoding()), place)
-
-    def samples() -> Iterator[ImageRecord]:
-        with progress_bar() as show:
-            for done, sample in enumerate(in_order(read, range(len(images)), threads), 1):
-                show("Writing", done, len(images), "")
-                yield sample
-
-    threads = _READING_THREADS if all(source.lies_in_files for source in images.sources) else 1
-    labels = images.targets
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with files.replacing(path) as unfinished:
-            write_images(unfinished, samples(), labels)
-    except OSError as error:
-        raise InputError(
-            f"{path} cannot be written: {error.strerror}. Choose another place."
-        ) from None

@@ -27,7 +27,7 @@ def write_file(
     values_of: Callable[[int, ImageRecord, int], tuple[Any, ...]],
     keys: np.ndarray | None = None,
 ) -> None:
-    """Write `count` samples.
+    """Write up to `count` samples.
 
     `values_of(row, sample, offset)` gives what each of `fields` holds for that sample. With
     `keys`, a segment's index lies between the samples and the allocation table, where FFCV does
@@ -60,8 +60,11 @@ def write_file(
             records[row] = sample.record()
             records[row, ADDRESS] = offset
             offset += size
+        count = row + 1  # a signal may have ended the samples early
+        metadata = metadata[:count]
+        allocations = allocations[:count]
         if keys is not None:
-            offset += file.write(np.hstack([records, keys]).astype("<i8").tobytes())
+            offset += file.write(np.hstack([records, keys])[:count].astype("<i8").tobytes())
         file.write(allocations.tobytes())
         header = np.zeros(1, types.HeaderType)
         header[0] = types.CURRENT_VERSION, len(fields), page_bytes, count, offset

@@ -15,8 +15,10 @@ import numpy as np
 from cltoolkit.base import files
 from cltoolkit.base.errors import InputError
 from cltoolkit.data.dataset import Dataset
-from cltoolkit.data.formats.folders import SUFFIXES, Location, from_files
-from cltoolkit.data.labels import NUMBER, SPLITS, is_missing, number_labels
+from cltoolkit.data.formats.folders import SUFFIXES, from_files
+from cltoolkit.data.formats.typed_labels import SPLITS, check_names
+from cltoolkit.data.labels import NUMBER, Column, is_missing, parse_labels
+from cltoolkit.data.locations import Location
 
 # Headings are compared in lower case, without spaces, hyphens or underscores.
 _PATH_HEADING = re.compile(r"((image|img|file|imagefile)(path|name)?|path)s?")
@@ -76,7 +78,10 @@ def file_list(
         raise InputError(f"{listing} lists no images. Add lines such as: cats/001.jpg,cat")
     numbers, names, labels = zip(*entries, strict=True)
     is_spaced = layout.separator == " " and layout.header is None
-    targets, classes = number_labels(listing, numbers, labels, is_spaced)
+    column = Column(labels, lambda row: f"{listing}, line {numbers[row]}")
+    targets, classes = parse_labels(column)
+    if classes is not None:
+        check_names(column, is_spaced)
     names = _as_on_disk(folder, names)
     spot_check(listing, numbers, names, folder, skip_bad)
     return from_files(

@@ -4,29 +4,29 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from cltoolkit.base import files
+from cltoolkit import distributed
+from cltoolkit.base import files, stopping
 from cltoolkit.base.console import progress_bar, say
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
+from cltoolkit.base.threads import in_order
 from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.file_names import FileNames
 from cltoolkit.data.formats.image_files import ImageFiles
-from cltoolkit.data.images.decoding import Encoding, read_file
-from cltoolkit.data.source import Labelling
-
-Location = str | os.PathLike[str]
+from cltoolkit.data.images.decoding import Encoding, checked
+from cltoolkit.data.locations import Location
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
     *(".webp", ".avif", ".ppm", ".pgm", ".jp2", ".heic", ".heif"),
 )
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
-_CHECK_BLOCK = 1024
+_CHECK_THREADS = 16
 
 
 def image_folder(
@@ -83,18 +83,17 @@ def from_files(
     cache_dir: Location | None = None,
 ) -> Dataset:
     """The files `names` below the absolute path `root`, with their labels."""
-    source = ImageFiles(root, names, 1 if grey else 3)
-    if skip_bad:
-        cache = files.cache_folder(cache_dir)
-        source, bad = source.without(partial(_bad_rows, source, cache))
+    source = ImageFiles(FileNames.of(root, names), 1 if grey else 3, cache_dir)
+    if skip_bad and (bad := _bad_rows(source, files.cache_folder(cache_dir))):
         if len(bad) == len(names):
             raise InputError(f"None of the {len(bad)} files below {root} is a readable image.")
-        if bad:
-            examples = ", ".join(names[row] for row in bad[:5])
-            say(f"Skipped {len(bad)} unreadable files in {root}: {examples}", logging.WARNING)
-            labels = np.delete(labels, bad)
+        examples = ", ".join(names[row] for row in bad[:5])
+        say(f"Skipped {len(bad)} unreadable files in {root}: {examples}", logging.WARNING)
+        source = source.without(bad)
+        labels = np.delete(labels, bad)
     images = Dataset.of(source, labels, names=classes)
-    source.labelling = Labelling(images.known_targets, images.names)
+    source.labels = images.known_targets
+    source.classes = images.names
     return images
 
 
@@ -155,28 +154,32 @@ def _is_visible(name: str) -> bool:
     return not name.startswith(".") and name not in _SYSTEM_FOLDERS
 
 
-def _bad_rows(source: ImageFiles, cache: Path, stat: np.ndarray) -> list[int]:
-    verdict = cache / "checked" / f"{key_of(str(source.root), stat):016x}.json"
-    if verdict.exists():
-        return json.loads(verdict.read_text())
+def _bad_rows(source: ImageFiles, cache: Path) -> list[int]:
+    """Find the files that do not decode. One rank does so, once for each state of the files."""
+    verdict = cache / "checked" / f"{key_of(source.fingerprint(), source.channels):016x}.json"
 
     def is_bad(row: int) -> bool:
         try:
-            read_file(source.path(row), source.channels, Encoding("jpeg"))
+            checked(source[row].x, Encoding("jpeg"))
         except InputError:
             return True
         return False
 
-    bad: list[int] = []
-    with ThreadPoolExecutor() as pool, progress_bar() as show:
-        for start in range(0, len(source), _CHECK_BLOCK):
-            rows = range(start, min(start + _CHECK_BLOCK, len(source)))
-            bad += [row for row, failed in zip(rows, pool.map(is_bad, rows), strict=True) if failed]
-            show(f"Checking {source.root.name}", rows.stop, len(source), "")
-    try:
-        verdict.parent.mkdir(parents=True, exist_ok=True)
-        files.write_text(verdict, json.dumps(bad))
-    except OSError as error:
-        why = f"{verdict.parent} cannot be written ({error.strerror})"
-        say(f"{why}, so the files are checked again at each start.", logging.WARNING)
-    return bad
+    def check_all() -> list[int]:
+        with suppress(OSError, ValueError):
+            return json.loads(verdict.read_text())
+        bad = []
+        with progress_bar() as show:
+            for row, has_failed in enumerate(in_order(is_bad, range(len(source)), _CHECK_THREADS)):
+                bad += [row] * has_failed
+                show(f"Checking {source.names.root.name}", row + 1, len(source), "")
+                stopping.check()
+        try:
+            verdict.parent.mkdir(parents=True, exist_ok=True)
+            files.write_text(verdict, json.dumps(bad))
+        except OSError as error:
+            why = f"{verdict.parent} cannot be written ({error.strerror})"
+            say(f"{why}, so the files are checked again at each start.", logging.WARNING)
+        return bad
+
+    return distributed.once(f"bad/{key_of(source._title, source.names.key)}", check_all)

@@ -3,22 +3,22 @@
 import io
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from cltoolkit import distributed
-from cltoolkit.base import heartbeat
-from cltoolkit.base.errors import InputError
+from cltoolkit.base import stopping
+from cltoolkit.base.errors import InputError, explained
 from cltoolkit.base.keys import key_of
-from cltoolkit.data.images.decoding import Encoding, read_bytes
-from cltoolkit.data.images.records import ImageRecord
-from cltoolkit.data.labels import is_missing
-from cltoolkit.data.source import Labelling, Source, Survey
+from cltoolkit.data import digests
+from cltoolkit.data.images.decoding import ImageFile
+from cltoolkit.data.labels import Column, Labels, parse_labels
+from cltoolkit.data.source import Packable, Sample
 
 _PROBES = 32
 _BATCH_ROWS = 256
@@ -31,28 +31,23 @@ def is_plain(dataset: Any) -> bool:
     return is_theirs and dataset.format["type"] != "custom"
 
 
-def labels_of(dataset: Any, column: str) -> tuple[np.ndarray | None, tuple[str, ...] | None]:
-    """The labels and class names in a column of whole numbers or of names; else two Nones."""
+def labels_of(dataset: Any, column: str) -> Labels | None:
+    """Parse a column of whole numbers or of names. Any other holds targets, and not classes."""
     feature = dataset.features[column]
     kind = str(getattr(feature, "dtype", ""))
     if not kind.startswith(("int", "uint", "bool", "string", "large_string")):
-        return None, None
+        return None
     values = dataset.select_columns([column]).with_format("arrow")[:].column(0).to_pylist()
     classes = getattr(feature, "names", None)
-    for row, value in enumerate(values):
-        is_marked = isinstance(value, str) and is_missing(value.strip())
-        if value is None or is_marked or (classes is not None and value < 0):
-            raise InputError(
-                f"Row {row} of the dataset has no label: its {column!r} is {value!r}. Use a split "
-                "with labels, or leave such rows out with dataset.filter."
-            )
-    if "string" in kind:
-        names, labels = np.unique(np.array(values, object), return_inverse=True)
-        return labels, tuple(names)
-    labels = np.array(values, np.int64)
-    if labels.min(initial=0) < 0:  # targets, then, and not classes
-        return None, None
-    return labels, None if classes is None else tuple(classes)
+    if (
+        classes is None
+        and "string" not in kind
+        and None not in values
+        and min(values, default=0) < 0
+    ):
+        return None
+    labels = parse_labels(Column(values, lambda row: f"Row {row} of the dataset's {column!r}"))
+    return labels if classes is None else Labels(labels.values, tuple(classes))
 
 
 def has_image_files(dataset: Any, column: str) -> bool:
@@ -66,93 +61,92 @@ def has_image_files(dataset: Any, column: str) -> bool:
     return first is not None and (first["bytes"] is not None or os.path.isfile(first["path"]))
 
 
-class EncodedTicket(NamedTuple):
-    data: bytes
-    title: str
-    channels: int
-    encoding: Encoding
-
-    def read(self) -> ImageRecord:
-        return read_bytes(self.data, self.title, self.channels, self.encoding, once=True)
-
-
-class ImageColumn(Source):
+class ImageColumn(Packable):
     """A column of image files. Its store keeps their bytes, however small the images are."""
 
-    lies_in_files = True
+    _cached_attributes = ("_content_key", "_digests")
 
-    def __init__(self, dataset: Any, column: str, labelling: Labelling, grey: bool | None) -> None:
-        super().__init__(len(dataset))
-        self.title = f"the Hugging Face column {column!r}"
-        self.labelling = labelling
+    def __init__(self, dataset: Any, column: str, labels: Labels, grey: bool | None) -> None:
+        self.labels, self.classes = labels
+        self._name = column
         self._column = dataset.select_columns([column]).with_format("arrow")
-        self._probes = np.unique(np.linspace(0, self.size - 1, _PROBES).astype(int)).tolist()
+        self._probes = np.unique(np.linspace(0, len(self) - 1, _PROBES).astype(int)).tolist()
         mode = dataset.features[column].mode
         self._is_guessed_grey = (
-            grey is None and mode is None and all(_is_grey(self._bytes(r)) for r in self._probes)
+            grey is None and mode is None and all(map(_is_grey, map(self.read_image, self._probes)))
         )
         is_grey = (mode == "L" or self._is_guessed_grey) if grey is None else grey
         self.channels = 1 if is_grey else 3
 
-    @cached_property
-    def identity(self) -> int:
-        assert self.labelling is not None
-        return key_of(self.channels, self.labelling.labels, *map(self._bytes, self._probes))
+    def __len__(self) -> int:
+        return len(self._column)
 
-    def sample(self, row: int) -> ImageRecord:
-        return self.ticket(row, Encoding("raw")).read()
-
-    def ticket(self, row: int, encoding: Encoding) -> EncodedTicket:
-        data = self._bytes(row)
-        title = f"Row {row} of {self.title}"
+    def __getitem__(self, row: int) -> Sample:
+        data = self.read_image(row)
+        title = f"Row {row} of {self._title}"
         if self._is_guessed_grey and _is_grey(data) is False:
             raise InputError(
                 f"{title} is in colour, and the others that were looked at are grey. Pass "
                 "grey=False to from_rows, or grey=True."
             )
-        kept = encoding._replace(store="jpeg") if encoding.store == "auto" else encoding
-        return EncodedTicket(data, title, self.channels, kept)
+        return Sample(ImageFile(data, title, self.channels, keeps_bytes=True))
 
-    def stored(self, row: int, encoding: Encoding) -> ImageRecord:
-        return read_bytes(*self.ticket(row, encoding))
+    def read_image(self, row: int) -> bytes:
+        value = self._value(row)
+        if value["bytes"] is not None:
+            return value["bytes"]
+        problem = f"{value['path']}, in row {row} of {self._title}, cannot be read"
+        with explained(problem, "Restore it, or leave the row out with dataset.filter."):
+            return Path(value["path"]).read_bytes()
 
-    def stamps(self) -> np.ndarray:
-        stamps: list[int] = []
-        for batch in self._column.iter(_BATCH_ROWS):
-            stamps += map(_stamp, batch.column(0).to_pylist())
-            heartbeat.beat()
-        return np.stack([np.arange(self.size), stamps], axis=1)
+    def fingerprint(self) -> int:
+        return key_of(self._digests)
 
-    def survey(self) -> Survey:
-        """Images inside Arrow files are known by those files, and are not read at each start."""
-        if not self._column.cache_files or self._value(0)["bytes"] is None:
-            return super().survey()
+    def digests(self, rows: np.ndarray) -> np.ndarray:
+        return self._digests[rows]
 
-        def digest() -> int:
-            found = [os.stat(file["filename"]) for file in self._column.cache_files]
-            states = [(one.st_size, one.st_mtime_ns) for one in found]
+    @property
+    def _title(self) -> str:
+        return f"the Hugging Face column {self._name!r}"
+
+    @cached_property
+    def _id_key(self) -> int:
+        return key_of(self.channels, np.asarray(self.labels), *map(self.read_image, self._probes))
+
+    @cached_property
+    def _digests(self) -> np.ndarray:
+        """Images in files, or inside Arrow files, are not read again while those are unchanged."""
+
+        def compute(rows: np.ndarray) -> Iterator[int]:
+            return (key_of(self.read_image(row)) for row in rows.tolist())
+
+        arrow_files = [file["filename"] for file in self._column.cache_files]
+        if self._value(0)["bytes"] is None:
+            place = Path(self._value(0)["path"]).absolute().parent
+            stamps = np.array([_stamp(value) for value in self._values()], np.int64)
+        elif arrow_files:
+            place = Path(arrow_files[0])
+            states = (digests.stamp_of(name, os.stat(name)) for name in arrow_files)
             # Their fingerprint covers what was done to the files since, such as a shuffle.
-            return key_of(self._column._fingerprint, str(states))
+            stamps = key_of(self._column._fingerprint, *states) ^ np.arange(len(self))
+        else:
+            return np.array(
+                [key_of((one or {}).get("bytes") or _stamp(one)) for one in self._values()]
+            )
+        return digests.cached(place, self._id_key, key_of(stamps), lambda: stamps, compute, None)
 
-        return Survey(distributed.once(f"arrow/{self.identity}", digest), cache(self.stamps))
+    def _values(self) -> Iterator[dict[str, Any] | None]:
+        for batch in self._column.iter(_BATCH_ROWS):
+            yield from batch.column(0).to_pylist()
+            stopping.check()
 
     def _value(self, row: int) -> dict[str, Any]:
         (value,) = self._column[int(row)].column(0).to_pylist()
         if value is None:
             raise InputError(
-                f"Row {row} of {self.title} has no image. Leave it out with dataset.filter."
+                f"Row {row} of {self._title} has no image. Leave it out with dataset.filter."
             )
         return value
-
-    def _bytes(self, row: int) -> bytes:
-        value = self._value(row)
-        try:
-            return Path(value["path"]).read_bytes() if value["bytes"] is None else value["bytes"]
-        except OSError as error:
-            raise InputError(
-                f"{value['path']}, in row {row} of {self.title}, cannot be read: {error.strerror}. "
-                "Restore it, or leave the row out with dataset.filter."
-            ) from None
 
 
 def _stamp(value: dict[str, Any] | None) -> int:
@@ -161,9 +155,7 @@ def _stamp(value: dict[str, Any] | None) -> int:
     if value["bytes"] is not None:
         return key_of(value["bytes"])
     with suppress(OSError, TypeError):
-        path = value["path"]
-        found = os.stat(path)
-        return key_of(str(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+        return digests.stamp_of(str(value["path"]), os.stat(value["path"]))
     return 0  # reading it gives the error, with the remedy
 
 

@@ -1,184 +1,155 @@
 """The source for image files: class folders, file lists and the published layouts."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cltoolkit import distributed
-from cltoolkit.base import heartbeat
+from cltoolkit.base import stopping
 from cltoolkit.base.keys import key_of
-from cltoolkit.data.images.decoding import Encoding, read_file
-from cltoolkit.data.images.records import RAW, ImageRecord
-from cltoolkit.data.source import Source, Survey
+from cltoolkit.base.threads import in_order
+from cltoolkit.data import digests
+from cltoolkit.data.file_names import FileNames
+from cltoolkit.data.images.decoding import ImageFile
+from cltoolkit.data.source import Packable, Provenance, Sample
 
-_STAT_THREADS = 16  # a shared filesystem answers many requests at once
+_THREADS = 16  # a shared filesystem answers many requests at once
 _STAT_BLOCK = 4096
+_READ_BLOCK = 32
+_SIZE, _STAMP = range(2)
 
 
-class FileTicket(NamedTuple):
-    path: Path
-    channels: int
-    encoding: Encoding
+class _Scan(NamedTuple):
+    """The files as they were at one time."""
 
-    def read(self) -> ImageRecord:
-        return read_file(self.path, self.channels, self.encoding, once=True)
+    digests: np.ndarray
+    stat: np.ndarray | None  # [N, 2], each size and stamp, on a rank that has looked itself
 
 
-class _Look(NamedTuple):
-    """What one stat of every file showed."""
+class ImageFiles(Packable):
+    # A stat is slow on a shared filesystem. So one scan serves skip_bad, the digests and the first
+    # loader, in whichever order they come.
+    _last_scan: _Scan | None = None
+    _cached_attributes = ("_content_key", "_last_scan")
 
-    fingerprint: int
-    digest: int
-    stat: np.ndarray | None  # only on the rank that looked
-
-
-class ImageFiles(Source):
-    """Image files below `root`. The names are two arrays, so forked workers never copy them."""
-
-    lies_in_files = True
-    # A stat is slow on a shared filesystem. So one look serves skip_bad, the fingerprint and the
-    # next opening of the store, in whichever order they come. A later opening looks again.
-    _unused_look: _Look | None = None
-
-    def __init__(self, root: Path, names: Sequence[str], channels: int = 3) -> None:
-        super().__init__(len(names))
-        self.root = root
+    def __init__(self, names: FileNames, channels: int = 3, cache_dir: Any = None) -> None:
+        self.names = names
         self.channels = channels
-        encoded = [os.fsencode(name) for name in names]
-        self._names = np.frombuffer(b"".join(encoded), np.uint8)
-        self._ends = np.cumsum([0, *map(len, encoded)])
+        self._cache_dir = cache_dir
+
+    def __len__(self) -> int:
+        return len(self.names)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A queued job starts long after the look."""
-        return vars(self) | {"_unused_look": None}
+        """A queued job starts long after the scan."""
+        return {k: v for k, v in vars(self).items() if k not in self._cached_attributes}
 
-    def name(self, row: int) -> str:
-        return os.fsdecode(self._names[self._ends[row] : self._ends[row + 1]].tobytes())
+    def read_image(self, row: int) -> bytes:
+        return self[row].x.data
 
-    def path(self, row: int) -> Path:
-        return self.root / self.name(row)
+    def __getitem__(self, row: int) -> Sample:
+        return Sample(ImageFile.read(self.names.path(row), self.channels))
 
-    @cached_property
-    def identity(self) -> int:
-        return key_of(self.root.name, self._names, self._ends, self.channels)
+    def _images(self, rows: Sequence[int], threads: int) -> Iterator[ImageFile]:
+        def read(start: int) -> list[ImageFile]:
+            return [self[row].x for row in rows[start : start + _READ_BLOCK]]
 
-    @cached_property
+        for images in in_order(read, range(0, len(rows), _READ_BLOCK), threads):
+            yield from images
+
     def fingerprint(self) -> int:
-        """Names and sizes. Times are left out, so that a copy of the folder is the same data."""
-        self._unused_look = self._unused_look or self._look()
-        return self._unused_look.fingerprint
+        return key_of(self.names.key, self._scan.digests)
 
-    def survey(self) -> Survey:
-        look = self._unused_look or self._look()
-        self._unused_look = None
-        vars(self).setdefault("fingerprint", look.fingerprint)
-        stat = look.stat
-        return Survey(look.digest, cache(self.stamps) if stat is None else lambda: stat[:, 1:])
+    def digests(self, rows: np.ndarray) -> np.ndarray:
+        return self._scan.digests[rows]
 
-    def without(
-        self, find_bad: Callable[[np.ndarray], list[int]]
-    ) -> tuple["ImageFiles", list[int]]:
-        """The source of the good rows, and the others, which one rank finds from `stat()`."""
-        stat = None
-
-        @cache
-        def rest(bad: tuple[int, ...]) -> ImageFiles:
-            if not bad:
-                return self
-            good = np.delete(np.arange(self.size), bad).tolist()
-            return ImageFiles(self.root, [self.name(row) for row in good], self.channels)
-
-        def look() -> tuple[list[int], tuple[int, int]]:
-            nonlocal stat
-            bad = find_bad(stat := self.stat())
-            stat = np.delete(stat, bad, axis=0)
-            return bad, rest(tuple(bad))._summary(stat)
-
-        bad, (fingerprint, digest) = distributed.once(f"bad/{self._place}", look)
-        source = rest(tuple(bad))
-        source._unused_look = _Look(fingerprint, digest, stat)
-        return source, bad
+    def without(self, rows: list[int]) -> "ImageFiles":
+        kept = np.delete(np.arange(len(self)), rows)
+        names = FileNames.of(self.names.root, [self.names.name(row) for row in kept.tolist()])
+        rest = ImageFiles(names, self.channels, self._cache_dir)
+        stat = self._scan.stat
+        rest._last_scan = _Scan(self._scan.digests[kept], None if stat is None else stat[kept])
+        return rest
 
     @property
-    def _place(self) -> int:
-        return key_of(str(self.root), self.identity)
-
-    def _look(self) -> _Look:
-        stat = None
-
-        def look() -> tuple[int, int]:
-            nonlocal stat
-            stat = self.stat()
-            return self._summary(stat)
-
-        fingerprint, digest = distributed.once(f"stat/{self._place}", look)
-        return _Look(fingerprint, digest, stat)
-
-    def _summary(self, stat: np.ndarray) -> tuple[int, int]:
-        """The fingerprint, and the digest of the stamps."""
-        return key_of(self._names, self._ends, self.channels, stat[:, 0]), key_of(stat[:, 1:])
-
-    def stat(self) -> np.ndarray:
-        """Each file's size, a key of its name, and a key of its name, size and times: [N, 3]."""
-
-        def look(start: int) -> np.ndarray:
-            rows = []
-            for row in range(start, min(start + _STAT_BLOCK, self.size)):
-                name = self.name(row)
-                try:
-                    found = os.stat(os.path.join(self.root, name))
-                    state = found.st_size, found.st_mtime_ns, found.st_ctime_ns
-                except OSError:  # reading it gives the error, with the remedy
-                    state = 0, 0, 0
-                rows.append((state[0], key_of(name), key_of(f"{name}{state}")))
-            heartbeat.beat()
-            return np.array(rows)
-
-        with ThreadPoolExecutor(_STAT_THREADS) as pool:
-            return np.concatenate(list(pool.map(look, range(0, self.size, _STAT_BLOCK))))
-
-    def sample(self, row: int) -> ImageRecord:
-        return read_file(self.path(row), self.channels, Encoding("raw"))
-
-    def ticket(self, row: int, encoding: Encoding) -> FileTicket:
-        return FileTicket(self.path(row), self.channels, encoding)
-
-    @property
-    def title(self) -> str:  # type: ignore[override]
-        return str(self.root)
-
-    @property
-    def origin(self) -> tuple[str, int]:
-        return str(self.root), self.channels
-
-    def stored(self, row: int, encoding: Encoding) -> ImageRecord:
-        return read_file(self.path(row), self.channels, encoding)
-
-    def stamps(self) -> np.ndarray:
-        return self.stat()[:, 1:]
-
-    def is_stored_as(self, row: int, earlier: ImageRecord, encoding: Encoding) -> bool:
-        with suppress(OSError):  # reading it as an image gives the error, with the remedy
-            if earlier.kind != RAW and self.path(row).read_bytes() == earlier.data.tobytes():
-                return True
-        return super().is_stored_as(row, earlier, encoding)
+    def _title(self) -> str:
+        return str(self.names.root)
 
     @cached_property
-    def is_below_root(self) -> bool:
-        """Whether no name is absolute, or leads upwards."""
-        return b"../" not in self._names.tobytes() and ord("/") not in self._names[self._ends[:-1]]
+    def _id_key(self) -> int:
+        return key_of(self.names.root.name, self.names.text, self.names.ends, self.channels)
 
-    def files(self) -> Iterable[Path]:
-        return map(self.path, range(self.size))
+    @property
+    def _provenance(self) -> Provenance:
+        return Provenance(
+            origin=(str(self.names.root), self.channels),
+            files=lambda: map(self.names.path, range(len(self))),
+            names=self.names,
+            legacy_stamps=lambda: self._known_stat()[:, _STAMP],
+        )
 
-    def file_names(self) -> dict[str, np.ndarray]:
-        return {"names": self._names, "name_ends": self._ends}
+    def _legacy_fingerprint(self) -> int:
+        sizes = self._known_stat()[:, _SIZE]
+        return key_of(self.names.text, self.names.ends, self.channels, sizes)
 
-    def has_lost(self, name: str) -> bool:
-        return not os.path.exists(self.root / name)
+    @property
+    def _scan(self) -> _Scan:
+        """One rank looks at every file. The others find the digests in the cache."""
+        if self._last_scan is None:
+            stat = None
+
+            def stamps() -> np.ndarray:
+                nonlocal stat
+                stat = self._stat() if stat is None else stat
+                return stat[:, _STAMP]
+
+            root = self.names.root
+            name = f"stat/{key_of(str(root), self.names.key)}"
+            state = distributed.once(name, lambda: key_of(stamps()))
+            found = digests.cached(root, self.names.key, state, stamps, self._hash, self._cache_dir)
+            self._last_scan = _Scan(found, stat)
+        return self._last_scan
+
+    def _known_stat(self) -> np.ndarray:
+        if self._scan.stat is None:
+            self._last_scan = self._scan._replace(stat=self._stat())
+        assert self._scan.stat is not None
+        return self._scan.stat
+
+    def _stat(self) -> np.ndarray:
+        def look(start: int) -> list[tuple[int, int]]:
+            rows = []
+            for row in range(start, min(start + _STAT_BLOCK, len(self))):
+                name = self.names.name(row)
+                found = None
+                with suppress(OSError):  # reading it gives the error, with the remedy
+                    found = os.stat(os.path.join(self.names.root, name))
+                rows.append((found.st_size if found else 0, digests.stamp_of(name, found)))
+            return rows
+
+        blocks = []
+        for block in in_order(look, range(0, len(self), _STAT_BLOCK), _THREADS):
+            blocks.append(np.array(block, np.int64))
+            stopping.check()
+        return np.concatenate(blocks)
+
+    def _hash(self, rows: np.ndarray) -> Iterable[int]:
+        def of_block(start: int) -> list[int]:
+            return [_digest_of(self.names.path(row)) for row in rows[start : start + _READ_BLOCK]]
+
+        for block in in_order(of_block, range(0, len(rows), _READ_BLOCK), _THREADS):
+            yield from block
+
+
+def _digest_of(path: Path) -> int:
+    try:
+        return key_of(path.read_bytes())
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        return 0  # reading it as an image gives the error, with the remedy
+    except OSError:  # it may be readable later, under the same stamp, with any contents
+        return key_of(os.urandom(8))

@@ -2,22 +2,21 @@
 
 import json
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import xxhash
 
-from cltoolkit.base import heartbeat
+from cltoolkit.base import stopping
 from cltoolkit.base.errors import InputError
 from cltoolkit.data.dataset import Dataset
-from cltoolkit.data.formats.folders import Location
 from cltoolkit.data.formats.shard_index import Compressed, Contents, Keep
-from cltoolkit.data.formats.shard_labels import checked_labels
-from cltoolkit.data.formats.shards import Paths, from_shards
+from cltoolkit.data.formats.shards import ShardReader
+from cltoolkit.data.labels import Column, Labels, parse_labels
+from cltoolkit.data.locations import Location, Paths, Storage
 
-SUFFIXES = (".parquet", ".parq", ".pq")
 _BATCH_ROWS = 64
 _BUFFER_BYTES = 2**20  # without one, pyarrow holds a whole row group in memory
 _BINARY = ("binary", "large_binary", "binary_view")
@@ -31,6 +30,9 @@ def from_parquet(
     grey: bool = False,
     skip_bad: bool = False,
     cache_dir: Location | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    download_dir: Location | None = None,
+    download_gigabytes: float | None = None,
 ) -> Dataset:
     """A dataset from Parquet files, which are indexed once. It needs pyarrow.
 
@@ -38,21 +40,28 @@ def from_parquet(
 
     Args:
         paths: A file, a folder of them, a glob, a range such as `{000..127}`, or a list of those.
+            Each is a path, or an fsspec URL such as `s3://bucket/train`.
         image: The column with the bytes of image files, or with Hugging Face's `bytes` and `path`.
         label: The column with whole numbers from 0, or with class names.
         grey: Whether the images come out with one channel, and not as RGB.
         skip_bad: Whether to leave out images that do not decode, and not to refuse them.
         cache_dir: The folder that keeps the index. By default it is `CLTOOLKIT_CACHE`, or else the
             user's cache.
+        storage_options: For a URL: the arguments of its fsspec filesystem, such as `endpoint_url`.
+        download_dir: For a URL: the folder that keeps the downloads. By default it is `cache_dir`.
+        download_gigabytes: The most that the downloads there may take. By default it is half of
+            the space that they could.
     """
-    columns = Parquet(image, label)
-    return from_shards(paths, columns, SUFFIXES, grey=grey, skip_bad=skip_bad, cache_dir=cache_dir)
+    storage = Storage(cache_dir, storage_options, download_dir, download_gigabytes)
+    return ShardReader(Parquet(image, label), 1 if grey else 3, skip_bad, storage).read(paths)
 
 
 @dataclass(frozen=True)
 class Parquet:
-    image: str
-    label: str
+    image: str = "image"
+    label: str = "label"
+
+    suffixes: ClassVar[tuple[str, ...]] = (".parquet", ".parq", ".pq")
 
     def scan(self, path: Path, keep: Keep | None) -> Contents:
         try:
@@ -91,13 +100,14 @@ class Parquet:
         leaf = self._leaf(path, schema.field(self.image).type)
         values = file.read([self.label], use_threads=False).column(0).to_pylist()
         titles = [f"row {row}" for row in range(len(values))]
-        labels = checked_labels(values, [f"{title} of {self.label!r}" for title in titles], path)
-        classes = self._class_names(schema)
-        if classes is not None and max(labels, default=0) >= len(classes):
-            raise InputError(
-                f"{path} has the label {max(labels)}, but names only {len(classes)} classes. Write "
-                "it again with a name for each."
-            )
+        labels = parse_labels(Column(values, lambda row: f"{path}, row {row} of {self.label!r}"))
+        if (classes := self._class_names(schema)) is not None:
+            if labels.values.max(initial=0) >= len(classes):
+                raise InputError(
+                    f"{path} has the label {labels.values.max()}, but names only {len(classes)} "
+                    "classes. Write it again with a name for each."
+                )
+            labels = Labels(labels.values, tuple(classes))
         spans: list[tuple[int, int]] = []
         with path.open("rb") as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as data:
             if _is_joined(data, file.metadata):
@@ -114,7 +124,7 @@ class Parquet:
                             "Write it again with the images embedded, not only their paths."
                         )
                     spans.append((place(image), len(image)))
-        return Contents(titles, spans, labels, classes)
+        return Contents(titles, spans, labels)
 
     def _leaf(self, path: Path, kind: Any) -> str:
         """Parquet's name for the column of bytes."""
@@ -148,7 +158,7 @@ def _is_joined(data: mmap.mmap, metadata: Any) -> bool:
 
 def _images(file: Any, group: int, leaf: str) -> Iterator[bytes | None]:
     for batch in file.iter_batches(_BATCH_ROWS, [group], [leaf], use_threads=False):
-        heartbeat.beat()
+        stopping.check()
         for value in batch.column(0).to_pylist():
             yield value["bytes"] if isinstance(value, dict) else value
 

@@ -5,21 +5,24 @@ read in place. A compressed shard has no such places, so its images are copied o
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from cltoolkit.base import files, heartbeat, privacy
+from cltoolkit.base import files, privacy, stopping
 from cltoolkit.base.console import warn_once
-from cltoolkit.base.errors import InputError
+from cltoolkit.base.errors import InputError, explained
 from cltoolkit.base.keys import key_of
 from cltoolkit.base.threads import in_order
-from cltoolkit.data.images.decoding import Encoding, read_bytes
+from cltoolkit.data.digests import file_digest
+from cltoolkit.data.images.decoding import Encoding, ImageFile, checked
 from cltoolkit.data.images.records import COLUMNS
+from cltoolkit.data.labels import Labels
+from cltoolkit.data.locations import File, title_of
 from cltoolkit.data.store import checksummed
 from cltoolkit.data.store.checksummed import Checksummed, DamagedFileError
 from cltoolkit.data.store.mapping import map_file
@@ -35,24 +38,18 @@ class Compressed(Exception):
     """A shard's images do not lie in it as they are."""
 
 
-class Unlabelled(InputError):
-    """A sample has no label."""
-
-
 class Contents(NamedTuple):
     """What a scan finds in a shard, with one entry for each sample."""
 
     titles: list[str]  # for messages, such as "member 001.jpg"
     spans: list[tuple[int, int]]  # the offset and size of its image
-    labels: Sequence[int] | Sequence[str]
-    classes: list[str] | None = None  # the names of numbered labels, if the shard lists them
+    labels: Labels
 
 
 class Format(Protocol):
-    """A kind of shard, and the fields to read from it.
+    """A kind of shard, and the fields to read from it. Its repr is part of the samples' ids."""
 
-    Its repr is part of the source's identity, which stored runs rely on.
-    """
+    suffixes: ClassVar[tuple[str, ...]]
 
     def scan(self, path: Path, keep: Keep | None) -> Contents:
         """With `keep`, the spans are those that it returns. Without, it may raise Compressed."""
@@ -62,41 +59,38 @@ class Index(NamedTuple):
     file: Path  # that holds the images: the shard, or the copy
     checksum: str | None  # of `file`
     records: np.ndarray  # [N, COLUMNS], with offsets in `file` for addresses
-    labels: np.ndarray
-    classes: list[str] | None
+    digests: np.ndarray
+    labels: Labels
     skipped: list[str]  # the titles of unreadable images, which have no row
 
 
 @dataclass(frozen=True)
 class Indexer:
-    """Opens the indexes in `folder`."""
+    """Opens the indexes in a cache folder. Each is named by its shard's checksum."""
 
-    folder: Path
+    cache: Path
     format: Format
     channels: int
     skip_bad: bool
 
-    def open(self, shard: Path) -> Index:
-        try:
-            found = shard.stat()
-        except OSError as error:
-            raise InputError(f"{shard} cannot be read: {error.strerror}. Check the path.") from None
-        state = found.st_size, found.st_mtime_ns
-        key = key_of(str(shard), str(self.format), self.channels, *state)
-        path = self.folder / f"index_{key:016x}.json"
-        index = self._stored(path)
-        if index is None or index.metadata["ctime"] != found.st_ctime_ns:
-            index = self._refreshed(shard, found.st_ctime_ns, path)
-        metadata = index.metadata
-        file = self.folder / metadata["copy"] if metadata["copy"] else shard
+    def open(self, shard: File, local: Path) -> Index:
+        """`local` is the shard itself, or its download."""
+        checksum = file_digest(local, cache_dir=self.cache)
+        # A folder, and so a lock, for each dataset: no job waits for another's.
+        home = key_of(
+            title_of(shard).rpartition("/")[0], *([] if shard == local else [os.geteuid()])
+        )
+        folder = self.cache / "indexes" / f"v{checksummed.FORMAT}" / f"{home:016x}"
+        path = folder / f"index_{key_of(checksum, str(self.format), self.channels):016x}.json"
+        metadata, arrays = self._stored(path) or self._built(local, path)
+        file = folder / metadata["copy"] if metadata["copy"] else local
+        classes = metadata["classes"]
         return Index(
             file=file,
-            checksum=checksummed.checksum_in_name(file)
-            if metadata["copy"]
-            else metadata["checksum"],
-            records=index.arrays["records"],
-            labels=index.arrays["labels"],
-            classes=metadata["classes"],
+            checksum=checksummed.checksum_in_name(file) if metadata["copy"] else checksum,
+            records=arrays["records"],
+            digests=arrays["digests"],
+            labels=Labels(arrays["labels"], None if classes is None else tuple(classes)),
             skipped=metadata["skipped"],
         )
 
@@ -104,56 +98,51 @@ class Indexer:
         with suppress(OSError, DamagedFileError):
             index = checksummed.read(path)
             copy = index.metadata["copy"]
-            is_whole = not copy or (self.folder / copy).stat().st_size == index.metadata["bytes"]
+            is_whole = not copy or (path.parent / copy).stat().st_size == index.metadata["bytes"]
             if is_whole and (self.skip_bad or not index.metadata["skipped"]):
                 return index
         return None
 
-    def _refreshed(self, shard: Path, ctime: int, path: Path) -> Checksummed:
+    def _built(self, shard: Path, path: Path) -> Checksummed:
+        folder = path.parent
         index = None
         try:
-            with files.locked(self.folder / "lock"):
-                index = self._stored(path)
-                if index is None or index.metadata["ctime"] != ctime:
-                    files.remove_partial_files(self.folder)
-                    index = self._current(shard, index)
-                    index.metadata["ctime"] = ctime
+            with files.locked(folder / "lock"):
+                if (index := self._stored(path)) is None:
+                    privacy.narrow(folder, [shard])  # it holds the labels
+                    files.remove_partial_files(folder)
+                    index = self._scanned(shard, folder)
                     checksummed.write(path, *index)
         except OSError as error:
-            index = index or self._current(shard, self._stored(path))
+            index = index or self._scanned(shard, folder)
             warn_once(
-                f"{self.folder} cannot be written ({error.strerror}), so shards are read whole at "
+                f"{folder} cannot be written ({error.strerror}), so shards are read whole at "
                 "each start. Set loader.cache_dir (cache_dir in Python) to a writable folder."
             )
         return index
 
-    def _current(self, shard: Path, earlier: Checksummed | None) -> Checksummed:
-        """chmod, chown and links change a file's ctime as a rewrite does. Only its bytes tell."""
-        try:
-            checksum = checksummed.checksum_of(shard)
-        except OSError as error:
-            raise InputError(f"{shard} cannot be read: {error.strerror}. Check the path.") from None
-        if earlier is not None and earlier.metadata["checksum"] == checksum:
-            return earlier
+    def _scanned(self, shard: Path, folder: Path) -> Checksummed:
         try:
             file = shard
             contents = self.format.scan(shard, None)
         except Compressed:
-            file, contents = self._copy_out(shard)
-        labels, classes = _numbered(contents)
-        records = self._records(shard, file, contents)
-        is_good = records.any(axis=1)
+            file, contents = self._copy_out(shard, folder)
+        table = self._check_images(shard, file, contents)
+        is_good = table.any(axis=1)
         metadata: dict[str, Any] = {
-            "shard": str(shard),
-            "checksum": checksum,
             "copy": None if file == shard else file.name,
             "bytes": file.stat().st_size,
-            "classes": classes,
+            "classes": contents.labels.classes,
             "skipped": [contents.titles[row] for row in np.flatnonzero(~is_good)],
         }
-        return Checksummed(metadata, {"records": records[is_good], "labels": labels[is_good]})
+        arrays = {
+            "records": table[is_good, :COLUMNS],
+            "digests": table[is_good, COLUMNS],
+            "labels": contents.labels.values[is_good].astype("<i8"),
+        }
+        return Checksummed(metadata, arrays)
 
-    def _copy_out(self, shard: Path) -> tuple[Path, Contents]:
+    def _copy_out(self, shard: Path, folder: Path) -> tuple[Path, Contents]:
         scans: list[Contents] = []
 
         def write(path: Path) -> str:
@@ -168,47 +157,35 @@ class Indexer:
                 scans.append(self.format.scan(shard, keep))
             return "images"
 
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            checksummed.check_space(self.folder, shard.stat().st_size, _LARGER_DISK)
+        problem = f"{shard} is compressed, and its images cannot be copied into {folder}"
+        with explained(problem, _LARGER_DISK):
+            folder.mkdir(parents=True, exist_ok=True)
+            checksummed.check_space(folder, shard.stat().st_size, _LARGER_DISK)
             warn_once(
-                f"Shards in {shard.parent} are compressed, so their images are copied once into "
-                f"{self.folder}. Uncompressed shards are read in place."
+                f"Some shards are compressed, so their images are copied once into {folder}. "
+                "Uncompressed shards are read in place."
             )
-            return checksummed.add_file(self.folder, ".copy", write), scans[0]
-        except OSError as error:
-            raise InputError(
-                f"{shard} is compressed, and its images cannot be copied into {self.folder}: "
-                f"{error.strerror}. {_LARGER_DISK}"
-            ) from None
+            return checksummed.add_file(folder, ".copy", write), scans[0]
 
-    def _records(self, shard: Path, file: Path, contents: Contents) -> np.ndarray:
-        """Decode every image once, as packing does. A skipped one gets a row of zeros."""
+    def _check_images(self, shard: Path, file: Path, contents: Contents) -> np.ndarray:
+        """Decode every image once. Returns each one's record and digest, or zeros if skipped."""
         data = map_file(file)
 
-        def record(row: int) -> tuple[int, ...]:
+        def row_of(row: int) -> tuple[int, ...]:
             offset, size = contents.spans[row]
-            image = data[offset : offset + size].tobytes()
             title = f"{shard}, {contents.titles[row]},"
+            image = ImageFile(data[offset : offset + size].tobytes(), title, self.channels)
             try:
-                sample = read_bytes(image, title, self.channels, _AS_IT_IS)
+                record = checked(image, _AS_IT_IS)
             except InputError:
                 if not self.skip_bad:
                     raise
-                return (0,) * COLUMNS
-            return offset, size, *sample[1:]
+                return (0,) * (COLUMNS + 1)
+            return offset, size, *record[1:], key_of(image.data)
 
-        records = np.empty((len(contents.spans), COLUMNS), "<i8")
+        table = np.empty((len(contents.spans), COLUMNS + 1), "<i8")
         threads = min(_THREADS, os.cpu_count() or 1)
-        for row, found in enumerate(in_order(record, range(len(records)), threads)):
-            records[row] = found
-            heartbeat.beat()
-        return records
-
-
-def _numbered(contents: Contents) -> tuple[np.ndarray, list[str] | None]:
-    """Labels that are names are numbered in sorted order, as class folders are."""
-    if not any(isinstance(label, str) for label in contents.labels):
-        return np.array(contents.labels, "<i8"), contents.classes
-    names, labels = np.unique(np.array(contents.labels, object), return_inverse=True)
-    return labels.astype("<i8"), names.tolist()
+        for row, found in enumerate(in_order(row_of, range(len(table)), threads)):
+            table[row] = found
+            stopping.check()
+        return table

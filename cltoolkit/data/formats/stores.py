@@ -1,7 +1,6 @@
 """`from_store`: a packed store as a dataset, with no need of the files that it was packed from."""
 
 import os
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -9,52 +8,55 @@ import numpy as np
 from cltoolkit.base import files
 from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError
+from cltoolkit.base.keys import key_of
 from cltoolkit.data.dataset import Dataset
 from cltoolkit.data.images.decoding import Encoding
-from cltoolkit.data.images.records import ImageRecord
-from cltoolkit.data.source import Source
 from cltoolkit.data.store import checksummed
 from cltoolkit.data.store.checksummed import DamagedFileError
 from cltoolkit.data.store.manifests import Manifest, manifest_paths
-from cltoolkit.data.store.reader import Store
+from cltoolkit.data.store.reader import SelfStored
 
 _REMEDY = "Restore it from a copy, or pack the store again from its source files."
 
 
-class StoredImages(Source):
-    """It has the identity and fingerprint of its original, so a run can move from one to it."""
+class StoredImages(SelfStored):
+    """It has the ids and digests of its original, so a run can move from one to it."""
 
-    lies_in_files = True
-    store: Store
+    def __init__(self, manifest: Manifest) -> None:
+        super().__init__(manifest.store())
+        self.manifest = manifest
+        self.channels = manifest.metadata.get("channels", self.channels)
 
-    def __init__(self, view: Manifest) -> None:
-        super().__init__(len(view))
-        self.view = view
-        self.title = str(view.path.parent)
-        self.store = view.store()
-
-    @cached_property
-    def identity(self) -> int:
-        return self.view.metadata["identity"]
-
-    @cached_property
     def fingerprint(self) -> int:
-        return self.view.metadata["fingerprint"]
+        return key_of(self.digests(np.arange(len(self))))
 
-    def name(self, row: int) -> str:
-        return self.view.name(row)
-
-    def sample(self, row: int) -> ImageRecord:
-        return self.store.sample(row)
+    def digests(self, rows: np.ndarray) -> np.ndarray:
+        arrays = self.manifest.arrays
+        return arrays["digests"][rows] if "digests" in arrays else arrays["keys"][rows, 1]
 
     def is_read_in_place(self, encoding: Encoding) -> bool:
-        packed = Encoding(*self.view.metadata["encoding"])
+        packed = Encoding(*self.manifest.metadata["encoding"])
         if encoding.max_side not in (None, packed.max_side):
             raise InputError(
-                f"{self.title} is read as it was packed, with max_side = {packed.max_side}. Leave "
+                f"{self._title} is read as it was packed, with max_side = {packed.max_side}. Leave "
                 "loader.max_side out, or pack its source again."
             )
         return True
+
+    @property
+    def names(self) -> Manifest:
+        return self.manifest
+
+    @property
+    def _title(self) -> str:
+        return str(self.manifest.path.parent)
+
+    @property
+    def _id_key(self) -> int:
+        return self.manifest.metadata["identity"]
+
+    def _legacy_fingerprint(self) -> int:
+        return self.manifest.metadata["fingerprint"]
 
 
 def from_store(path: str | os.PathLike[str], *, check: bool = False) -> Dataset:
@@ -68,13 +70,13 @@ def from_store(path: str | os.PathLike[str], *, check: bool = False) -> Dataset:
     """
     path = files.expand(path)
     try:
-        view = _fullest_view(path) if path.is_dir() else Manifest.read(path)
-        if "labels" not in view.arrays:
+        manifest = _fullest_manifest(path) if path.is_dir() else Manifest.read(path)
+        if "labels" not in manifest.arrays:
             raise InputError(
                 f"{path} was packed from a dataset with labels of its own, and does not hold "
                 "them. Read that dataset."
             )
-        source = StoredImages(view)
+        source = StoredImages(manifest)
         if check and (damaged := source.store.damaged_files()):
             raise DamagedFileError(damaged[0])
     except DamagedFileError as damage:
@@ -84,42 +86,50 @@ def from_store(path: str | os.PathLike[str], *, check: bool = False) -> Dataset:
             f"{error.filename} cannot be read: {error.strerror}. Give a store's folder, as "
             "`cltoolkit pack` prints it."
         ) from None
-    return Dataset.of(source, view.arrays["labels"], names=view.metadata["classes"])
+    return Dataset.of(source, manifest.arrays["labels"], names=manifest.metadata["classes"])
 
 
-def _fullest_view(folder: Path) -> Manifest:
-    """The newest view that has the files of all others: never what a purge has left."""
-    views = [Manifest(path, *checksummed.read(path)) for path in reversed(manifest_paths(folder))]
-    if not views:
+def _fullest_manifest(folder: Path) -> Manifest:
+    """The newest manifest that has the files of all others: never what a purge has left."""
+    manifests = [
+        Manifest(path, *checksummed.read(path)) for path in reversed(manifest_paths(folder))
+    ]
+    if not manifests:
         raise InputError(_why_no_store(folder))
-    fullest = max(views, key=len)
+    fullest = max(manifests, key=len)
     names = fullest.arrays["keys"][:, 0]
-    others = [view for view in views if view is not fullest]
-    if not all(np.isin(view.arrays["keys"][:, 0], names).all() for view in others):
+    others = [manifest for manifest in manifests if manifest is not fullest]
+    if not all(np.isin(manifest.arrays["keys"][:, 0], names).all() for manifest in others):
         listed = "; ".join(
-            f"{view.path.name} has {len(view):,} images, from {view.name(0)}" for view in views
+            f"{manifest.path.name} has {len(manifest):,} images, from {manifest.name(0)}"
+            for manifest in manifests
         )
         raise InputError(f"{folder} holds several datasets. Give the path of one: {listed}.")
     fullest.check_sizes()  # the segments of the others may have been deleted
     if others:
-        say(f"{folder} has {len(views)} states of its source. The fullest is {fullest.path.name}.")
-    if rivals := [view.path.name for view in others if _is_labelled_otherwise(view, fullest)]:
+        say(
+            f"{folder} has {len(others) + 1} states of its source. "
+            f"The fullest is {fullest.path.name}."
+        )
+    if rivals := [
+        manifest.path.name for manifest in others if _is_labelled_otherwise(manifest, fullest)
+    ]:
         raise InputError(
             f"The images in {folder} have been loaded with different labels. Give the path of one "
-            f"of its views: {', '.join([fullest.path.name, *rivals])}. The first is the newest."
+            f"of its manifests: {', '.join([fullest.path.name, *rivals])}. The first is the newest."
         )
     return fullest
 
 
-def _is_labelled_otherwise(view: Manifest, other: Manifest) -> bool:
-    """Whether two views of the same files differ in a file's label, or in the class names."""
-    if len(view) != len(other) or not all("labels" in one.arrays for one in (view, other)):
+def _is_labelled_otherwise(manifest: Manifest, other: Manifest) -> bool:
+    """Whether two manifests of the same files differ in a file's label, or in the class names."""
+    if len(manifest) != len(other) or not all("labels" in one.arrays for one in (manifest, other)):
         return False
     first, second = (
         one.arrays["labels"][one.arrays["keys"][:, 0].argsort(kind="stable")]
-        for one in (view, other)
+        for one in (manifest, other)
     )
-    return view.metadata["classes"] != other.metadata["classes"] or not np.array_equal(
+    return manifest.metadata["classes"] != other.metadata["classes"] or not np.array_equal(
         first, second
     )
 
@@ -130,7 +140,7 @@ def _why_no_store(folder: Path) -> str:
             f"{folder} is a store of format 1, which holds no labels. Run `cltoolkit pack` once "
             "while its source files are there: that adds them, and packs nothing again."
         )
-    below = sorted({view.parent for view in folder.glob("*/view_*.json")})
+    below = sorted({manifest.parent for manifest in folder.glob("*/view_*.json")})
     if below:
         return f"{folder} holds stores. Give one of them: {', '.join(map(str, below))}."
     return f"{folder} is not a store. Give a store's folder, as `cltoolkit pack` prints it."

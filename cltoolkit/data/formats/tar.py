@@ -8,21 +8,20 @@ import posixpath
 import re
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from cltoolkit.base import heartbeat
+from cltoolkit.base import stopping
 from cltoolkit.base.errors import InputError
 from cltoolkit.data.dataset import Dataset
 from cltoolkit.data.formats import folders
-from cltoolkit.data.formats.folders import Location
-from cltoolkit.data.formats.shard_index import Compressed, Contents, Keep, Unlabelled
-from cltoolkit.data.formats.shard_labels import checked_labels
-from cltoolkit.data.formats.shards import Paths, from_shards
+from cltoolkit.data.formats.shard_index import Compressed, Contents, Keep
+from cltoolkit.data.formats.shards import ShardReader
+from cltoolkit.data.labels import Column, MissingLabelError, parse_labels
+from cltoolkit.data.locations import Location, Paths, Storage
 
-SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _BREAKS = (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError)
 
 
@@ -34,6 +33,9 @@ def from_tar(
     grey: bool = False,
     skip_bad: bool = False,
     cache_dir: Location | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    download_dir: Location | None = None,
+    download_gigabytes: float | None = None,
 ) -> Dataset:
     """A dataset from tar shards in WebDataset's layout, which are indexed once and read in place.
 
@@ -41,16 +43,20 @@ def from_tar(
 
     Args:
         paths: A shard, a folder of them, a glob, a range such as `{000..127}`, or a list of those.
+            Each is a path, or an fsspec URL such as `s3://bucket/train-{000..127}.tar`.
         image: The extension of each sample's image. Needed only if a sample has several.
         label: The extension of the member that holds its label, or "json:FIELD".
         grey: Whether the images come out with one channel, and not as RGB.
         skip_bad: Whether to leave out images that do not decode, and not to refuse them.
         cache_dir: The folder that keeps the index. By default it is `CLTOOLKIT_CACHE`, or else the
             user's cache.
+        storage_options: For a URL: the arguments of its fsspec filesystem, such as `endpoint_url`.
+        download_dir: For a URL: the folder that keeps the downloads. By default it is `cache_dir`.
+        download_gigabytes: The most that the downloads there may take. By default it is half of
+            the space that they could.
     """
-    extension, _, json_field = label.partition(":")
-    tar = Tar(image and image.lstrip(".").lower(), extension.lstrip(".").lower(), json_field)
-    return from_shards(paths, tar, SUFFIXES, grey=grey, skip_bad=skip_bad, cache_dir=cache_dir)
+    storage = Storage(cache_dir, storage_options, download_dir, download_gigabytes)
+    return ShardReader(Tar.of(image, label), 1 if grey else 3, skip_bad, storage).read(paths)
 
 
 @dataclass
@@ -65,6 +71,13 @@ class Tar:
     image: str | None
     label: str
     json_field: str
+
+    suffixes: ClassVar[tuple[str, ...]] = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+
+    @classmethod
+    def of(cls, image: str | None = None, label: str = "cls") -> "Tar":
+        extension, _, json_field = label.partition(":")
+        return cls(image and image.lstrip(".").lower(), extension.lstrip(".").lower(), json_field)
 
     def scan(self, path: Path, keep: Keep | None) -> Contents:
         try:
@@ -95,7 +108,8 @@ class Tar:
             spans.append(span)
             label_titles.append(f"member {sample.label[0]}")
             labels.append(self._value(path, *sample.label))
-        return Contents(titles, spans, checked_labels(labels, label_titles, path))
+        column = Column(labels, lambda row: f"{path}, {label_titles[row]}")
+        return Contents(titles, spans, parse_labels(column))
 
     def _is_meant(self, key: str, sample: _Sample, patterns: set[str]) -> bool:
         """A label with no image is a fault. A lone note, not named as samples are, is no sample."""
@@ -141,7 +155,7 @@ class Tar:
         if len(sample.images) > 1:
             raise InputError(f"{has}, so several images. Name one extension with image=.")
         if sample.label is None:
-            raise Unlabelled(
+            raise MissingLabelError(
                 f"{has}, but no label .{self.label}. Add it, or name the label's extension with "
                 'label=, as in label="txt" or label="json:FIELD".'
             )
@@ -159,7 +173,7 @@ class Tar:
             return value
         if not isinstance(value, dict) or self.json_field not in value:
             fields = ", ".join(value) if isinstance(value, dict) else "none"
-            raise Unlabelled(
+            raise MissingLabelError(
                 f"{path} has no label {self.json_field!r} in member {name}. Its fields are: "
                 f'{fields}. Name one with label="json:FIELD".'
             )
@@ -175,7 +189,7 @@ def _files(archive: tarfile.TarFile) -> Iterator[tuple[str, tarfile.TarInfo]]:
     """Each visible file's name, and the member with its bytes, which a link shares."""
     seen: dict[str, tarfile.TarInfo] = {}
     for member in archive:
-        heartbeat.beat()
+        stopping.check()
         name = posixpath.normpath(member.name)
         if member.isdir() or posixpath.basename(name).startswith(".") or "__MACOSX/" in name:
             continue

@@ -1,21 +1,23 @@
 """Flat files of token ids, read in place as windows."""
 
 import os
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from cltoolkit.base import files
-from cltoolkit.base.errors import InputError, whole_number
+from cltoolkit.base.errors import InputError, explained, whole_number
 from cltoolkit.base.jit import CACHE_LINE, inlined, kernel, prefetch
 from cltoolkit.base.keys import key_of
-from cltoolkit.data.dataset import Dataset
-from cltoolkit.data.index import Stretches
-from cltoolkit.data.source import Sample, Source
+from cltoolkit.data.dataset import Dataset, join
+from cltoolkit.data.digests import file_digest
+from cltoolkit.data.locations import File, Location, Storage, named_as, title_of
+from cltoolkit.data.source import Gatherable, Source
 from cltoolkit.data.store import mapping
+
+SUFFIXES = (".npy", ".bin")
 
 _TYPES = ("uint16", "uint32")
 _LLM_C_HEADERS = {20240520: "uint16", 20240801: "uint32"}  # by the first of its 256 int32
@@ -26,83 +28,127 @@ _BLOCK = 4096
 _PREFETCH_BYTES = 2048  # of the next row. The CPU finds the rest by itself
 
 
-def from_tokens(array_or_path: Any, length: int, *, dtype: str | None = None) -> Dataset:
+def from_tokens(
+    array_or_path: Any,
+    length: int,
+    *,
+    dtype: str | None = None,
+    cache_dir: Location | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    download_dir: Location | None = None,
+    download_gigabytes: float | None = None,
+) -> Dataset:
     """A dataset of consecutive windows of tokens. Each one's target is the window moved on by one.
 
     Args:
-        array_or_path: A flat array of token ids, or a `.npy` or `.bin` file of any size.
+        array_or_path: A flat array of token ids, or a `.npy` or `.bin` file of any size. A glob or
+            a range such as `{000..127}` names several files. Each may be an fsspec URL.
         length: The number of tokens in a window.
         dtype: "uint16" or "uint32", for a `.bin` file. By default it is told from the ids.
+        cache_dir: The folder that keeps the files' checksums. By default it is `CLTOOLKIT_CACHE`,
+            or else the user's cache.
+        storage_options: For a URL: the arguments of its fsspec filesystem, such as `endpoint_url`.
+        download_dir: For a URL: the folder that keeps the downloads. By default it is `cache_dir`.
+        download_gigabytes: The most that the downloads there may take. By default it is half of
+            the space that they could.
     """
     whole_number("length", length, 1)
     if dtype not in (None, *_TYPES):
         raise InputError(f'dtype is {dtype!r}. Use "uint16" or "uint32".')
-    is_path = isinstance(array_or_path, str | os.PathLike)
-    title = str(files.expand(array_or_path)) if is_path else "The array"
-    tokens = _mapped(Path(title), dtype) if is_path else np.asarray(array_or_path)
-    if tokens.ndim != 1 or tokens.dtype.kind not in "iu" or not tokens.dtype.isnative:
-        raise InputError(
-            f"{title} holds {tokens.dtype} of shape {tokens.shape}. Tokens are one flat array of "
-            "integers: join the documents, with an end-of-text token after each."
-        )
-    if len(tokens) <= length:
-        raise InputError(
-            f"{title} has {len(tokens)} tokens, and one window with its target takes "
-            f"{length + 1}. Lower the length."
-        )
-    path = Path(title).absolute() if is_path else None
-    return Stretches.over(Tokens(np.ascontiguousarray(tokens), length, title, path))
+    if not isinstance(array_or_path, str | os.PathLike):
+        return Dataset.without_labels(Tokens(np.asarray(array_or_path), length))
+    storage = Storage(cache_dir, storage_options, download_dir, download_gigabytes)
+    return read_files(storage.find(array_or_path, SUFFIXES), length, dtype, storage)
 
 
-class Tokens(Source):
-    is_table = True
-    has_targets = True
+def read_files(files: Sequence[File], length: int, dtype: str | None, storage: Storage) -> Dataset:
+    for file in files:
+        if not file.name.lower().endswith(SUFFIXES):
+            raise InputError(
+                f"{title_of(file)} is no .npy or .bin file of tokens. To make one from text, run: "
+                f"cltoolkit pack {file.name} --tokenizer NAME"
+            )
+    paths, pin = storage.fetch(files)
+    sources = (
+        TokenFile(file, path, length, dtype, storage, pin)
+        for file, path in zip(files, paths, strict=True)
+    )
+    return join([Dataset.without_labels(source) for source in sources])
 
-    def __init__(self, tokens: np.ndarray, length: int, title: str, path: Path | None) -> None:
-        super().__init__((len(tokens) - 1) // length)
-        self.tokens = tokens.view()
+
+class Tokens(Gatherable):
+    _title = "The array"
+
+    def __init__(self, tokens: np.ndarray, length: int) -> None:
+        if tokens.ndim != 1 or tokens.dtype.kind not in "iu" or not tokens.dtype.isnative:
+            raise InputError(
+                f"{self._title} holds {tokens.dtype} of shape {tokens.shape}. Tokens are one flat "
+                "array of integers: join the documents, with an end-of-text token after each."
+            )
+        if len(tokens) <= length:
+            raise InputError(
+                f"{self._title} has {len(tokens)} tokens, and one window with its target takes "
+                f"{length + 1}. Lower the length."
+            )
+        self.tokens = np.ascontiguousarray(tokens).view()
         self.tokens.flags.writeable = False  # one type for the kernel
         self.length = length
-        self.title = title
-        self._path = path
+
+    def __len__(self) -> int:
+        return (len(self.tokens) - 1) // self.length
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A file is mapped again, so that a submitted function does not carry a copy of it."""
-        if self._path is None:
-            return Tokens, (self.tokens, self.length, self.title, None)
-        return _reopened, (self._path, self.tokens.dtype.name, self.length)
+        return Tokens, (self.tokens, self.length)
 
-    @cached_property
-    def identity(self) -> int:
-        return key_of(self.length, len(self.tokens), _sampled(self.tokens).astype(np.int64))
+    def fingerprint(self) -> int:
+        return key_of(self.length, self.tokens.dtype.name, self.tokens)
+
+    def gather(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        x, y = np.empty((2, len(rows), self.length), np.int64)
+        self._gather_into(rows, np.arange(len(rows)), [x, y])
+        return x, y
 
     @cached_property
     def largest_sampled(self) -> int:
         return int(_sampled(self.tokens).max())
 
-    def sample(self, row: int) -> Sample:
-        x, y = self.empty_columns(1)
-        self.gather(np.array([row], np.int64), np.zeros(1, np.int64), [x, y])
-        return Sample(torch.from_numpy(x[0]), torch.from_numpy(y[0]))
+    @cached_property
+    def _id_key(self) -> int:
+        return key_of(self.length, len(self.tokens), _sampled(self.tokens).astype(np.int64))
 
-    def empty_columns(self, count: int) -> list[np.ndarray]:
-        x = np.empty((count, self.length), np.int64)
-        return [x, np.empty_like(x)]
+    def _gather_into(self, rows: np.ndarray, places: np.ndarray, batch: list[np.ndarray]) -> None:
+        _gather(self.tokens, rows, places, *batch)
 
-    def gather(self, rows: np.ndarray, places: np.ndarray, columns: list[np.ndarray]) -> None:
-        _gather(self.tokens, rows, places, *columns)
-
-    def read_ahead(self, rows: np.ndarray) -> None:
+    def _read_ahead(self, rows: np.ndarray) -> None:
         step = self.length * self.tokens.itemsize
         sizes = np.full(len(rows), step + self.tokens.itemsize)
         mapping.read_ahead(self.tokens.ctypes.data + rows * step, sizes)
 
-    def obstacle(self, may_run_code: bool) -> str | None:
-        return "the samples are tokens, not images"
+
+class TokenFile(Tokens):
+    def __init__(
+        self, file: File, path: Path, length: int, dtype: str | None, storage: Storage, pin: Any
+    ) -> None:
+        """`path` is `file` itself, or its download, which stays while `pin` lives."""
+        self._title = title_of(file)
+        self._file = file
+        self._path = path
+        self._storage = storage
+        self._pin = pin
+        with named_as(file, path):
+            super().__init__(_mapped(path, dtype), length)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The file is opened again, so that a submitted function does not carry a copy of it."""
+        return _reopened, (self._file, self.length, self.tokens.dtype.name, self._storage)
+
+    def fingerprint(self) -> int:
+        checksum = file_digest(self._path, cache_dir=self._storage.cache)
+        return key_of(self.length, self.tokens.dtype.name, checksum)
 
 
-def _reopened(path: Path, dtype: str, length: int) -> Tokens:
-    return Tokens(_mapped(path, dtype), length, str(path), path)
+def _reopened(file: File, length: int, dtype: str, storage: Storage) -> Source:
+    return read_files([file], length, dtype, storage).sources[0]
 
 
 @kernel
@@ -143,18 +189,11 @@ def _sampled(values: np.ndarray) -> np.ndarray:
 
 
 def _mapped(path: Path, dtype: str | None) -> np.ndarray:
-    suffix = path.suffix.lower()
-    if suffix not in (".npy", ".bin"):
-        raise InputError(
-            f"{path} is no .npy or .bin file of tokens. To make one from text, run: cltoolkit "
-            f"pack {path.name} --tokenizer NAME"
-        )
     try:
-        if suffix == ".npy":
-            return np.asarray(np.load(path, mmap_mode="r"))
-        return _of_bytes(mapping.map_file(path), dtype, path)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+        with explained(f"{path} cannot be read", "Check the path."):
+            if path.suffix.lower() == ".npy":
+                return np.asarray(np.load(path, mmap_mode="r"))
+            return _of_bytes(mapping.map_file(path), dtype, path)
     except InputError:
         raise
     except (ValueError, EOFError) as error:

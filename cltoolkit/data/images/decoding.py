@@ -35,33 +35,42 @@ class Encoding(NamedTuple):
     max_side: int | None = None
 
 
-def read_file(path: Path, channels: int, encoding: Encoding, once: bool = False) -> ImageRecord:
-    """`read_bytes`, for the image at `path`."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise _unreadable(str(path), error.strerror) from None
-    return read_bytes(data, str(path), channels, encoding, once)
+class ImageFile(NamedTuple):
+    """The bytes of an image file, which have not been checked yet."""
+
+    data: bytes
+    title: str  # for messages
+    channels: int
+    keeps_bytes: bool = False  # with store = "auto", however small the image is
+
+    @classmethod
+    def read(cls, path: Path, channels: int) -> "ImageFile":
+        try:
+            return cls(path.read_bytes(), str(path), channels)
+        except OSError as error:
+            raise _unreadable(str(path), error.strerror) from None
 
 
-def read_bytes(
-    data: bytes, title: str, channels: int, encoding: Encoding, once: bool = False
-) -> ImageRecord:
-    """Check the image file in `data`, and return it as `encoding` would keep it.
+def checked(image: ImageFile | ImageRecord, encoding: Encoding, once: bool = False) -> ImageRecord:
+    """Check that an image decodes, and return it as `encoding` would keep it.
 
     With `once`, pixels that the check has decoded are returned, so as not to decode them again.
     """
+    if isinstance(image, ImageRecord):
+        return image
+    if image.keeps_bytes and encoding.store == "auto":
+        encoding = encoding._replace(store="jpeg")
     try:
-        if not data:
+        if not image.data:
             raise OSError("the file is empty")
-        return _encode(data, channels, encoding, once)
+        return _encode(image.data, image.channels, encoding, once)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         reason = getattr(error, "strerror", None) or error
         if isinstance(error, Image.UnidentifiedImageError):
             reason = "its format is unknown"
-            if data[4:12] in _HEIF_MARKS:
+            if image.data[4:12] in _HEIF_MARKS:
                 reason = "Pillow does not decode HEIF, so convert it to JPEG"
-        raise _unreadable(title, reason) from None
+        raise _unreadable(image.title, reason) from None
 
 
 def _unreadable(title: str, reason: object) -> InputError:
@@ -168,8 +177,9 @@ def _as_array(image: Image.Image) -> np.ndarray:
     return np.array(image).reshape(image.height, image.width, -1)
 
 
-def pixels_of(sample: ImageRecord) -> np.ndarray:
-    """The pixels of `sample`, uint8 [height, width, channels]."""
+def pixels_of(image: ImageFile | ImageRecord) -> np.ndarray:
+    """Decode an image to uint8 [height, width, channels]."""
+    sample = checked(image, Encoding("raw"))
     if sample.kind == RAW:
         return sample.data.reshape(sample.height, sample.width, sample.channels)
     try:

@@ -1,10 +1,7 @@
-"""The forms in which a transform may take an image: PIL, a tensor or an array.
-
-Pixels that came from a user's dataset remember their form, which its transform was written for.
-"""
+"""The forms in which a transform may take an image: PIL, a tensor or an array."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,43 +29,22 @@ def plane(pixels: np.ndarray) -> np.ndarray:
     return pixels[:, :, 0].copy()
 
 
-class FromPil(ImageRecord):
-    form = staticmethod(pil)
-
-
-class FromTensor(ImageRecord):
-    form = staticmethod(tensor)
-
-
-class FromArray(ImageRecord):
-    form = staticmethod(array)
-
-
-class FromPlane(ImageRecord):
-    form = staticmethod(plane)
-
-
-class PilTicket(NamedTuple):
-    """A sample of a stock torchvision dataset, which we read ourselves."""
-
-    ticket: Any
-
-    def read(self) -> ImageRecord:
-        return FromPil(
-            *(self.ticket if isinstance(self.ticket, ImageRecord) else self.ticket.read())
-        )
-
-
 def as_record(x: Any) -> ImageRecord | None:
-    """What a user's dataset gave, if it is an image for the kernels."""
+    """Return what a user's dataset gave as a record, if it is an image for the kernels."""
     pixels = as_pixels(x)
-    if pixels is None:
-        return None
-    if isinstance(x, np.ndarray):
-        return (FromPlane if x.ndim == 2 else FromArray).raw(pixels)
-    return (FromTensor if isinstance(x, torch.Tensor) else FromPil).raw(pixels)
+    return None if pixels is None else ImageRecord.raw(pixels)
 
 
-def form_of(sample: ImageRecord) -> Form | None:
-    """None for the images of our own readers, which take whatever form a transform needs."""
-    return getattr(sample, "form", None)
+def form_of(image: Any) -> Form:
+    """Return the form of a user's image, which is the one that its transform was written for."""
+    if isinstance(image, np.ndarray):
+        return plane if image.ndim == 2 else array
+    return tensor if isinstance(image, torch.Tensor) else pil
+
+
+def as_tensor(x: Any) -> Any:
+    """Turn a PIL image into floats in [0, 1], and an image tensor into a plain one."""
+    if isinstance(x, Image.Image):
+        pixels = np.array(x if x.mode == "L" else x.convert("RGB")).reshape(x.height, x.width, -1)
+        return torch.from_numpy(pixels).permute(2, 0, 1) / 255
+    return x.as_subclass(torch.Tensor) if isinstance(x, torch.Tensor) else x

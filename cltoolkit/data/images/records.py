@@ -32,6 +32,9 @@ class ImageRecord(NamedTuple):
         """Wrap uint8 pixels of shape [height, width, channels]."""
         return cls(np.ascontiguousarray(pixels).reshape(-1), *pixels.shape)
 
+    def copy(self) -> "ImageRecord":
+        return self._replace(data=self.data.copy())
+
     def record(self) -> tuple[int, ...]:
         return self.data.ctypes.data, self.data.size, *self[1:]
 
@@ -41,8 +44,6 @@ class Reader(Protocol):
 
     def records(self, rows: np.ndarray) -> np.ndarray:
         """The table for `rows`. Its addresses hold while the reader lives."""
-
-    def sample(self, row: int) -> ImageRecord: ...
 
 
 @kernel

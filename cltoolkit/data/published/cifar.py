@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.convert import from_arrays
 from cltoolkit.data.dataset import Dataset
-from cltoolkit.data.formats.folders import Location
+from cltoolkit.data.formats.arrays import from_arrays
+from cltoolkit.data.locations import Location
 from cltoolkit.data.published.roots import downloaded, given
 
 _REMEDY = "Copy it again or, if it is in the cache, delete its folder."

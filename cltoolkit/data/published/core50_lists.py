@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import cast
 
 from cltoolkit.base.errors import InputError, suggestion, whole_number
-from cltoolkit.data.dataset import Dataset, grouped
+from cltoolkit.data.dataset import Dataset
 from cltoolkit.data.formats.file_lists import file_list
-from cltoolkit.data.formats.folders import Location
 from cltoolkit.data.formats.image_files import ImageFiles
+from cltoolkit.data.index import grouped
+from cltoolkit.data.locations import Location
 from cltoolkit.data.published.roots import given
 
 _IMAGES = "core50_128x128"
@@ -80,7 +81,9 @@ def _object_names(test: Dataset) -> tuple[str, ...]:
     source = cast(ImageFiles, test.sources[0])
     names = test.classes
     for label, where in grouped(test.targets):
-        names[label] = _NAME_OF.get(source.path(test.rows[where[0]]).parent.name, names[label])
+        names[label] = _NAME_OF.get(
+            source.names.path(test.rows[where[0]]).parent.name, names[label]
+        )
     return tuple(names)
 
 

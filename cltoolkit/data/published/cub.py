@@ -9,7 +9,8 @@ import numpy as np
 from cltoolkit.base.errors import InputError
 from cltoolkit.data.dataset import Dataset
 from cltoolkit.data.formats.file_lists import spot_check
-from cltoolkit.data.formats.folders import Location, from_files
+from cltoolkit.data.formats.folders import from_files
+from cltoolkit.data.locations import Location
 from cltoolkit.data.published.roots import given, inner_or_own, read_text
 
 _FOLDER = "CUB_200_2011"

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import cast
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.dataset import Dataset, grouped, join
+from cltoolkit.data.dataset import Dataset, join
 from cltoolkit.data.formats.file_lists import file_list
-from cltoolkit.data.formats.folders import Location
 from cltoolkit.data.formats.image_files import ImageFiles
+from cltoolkit.data.index import grouped
+from cltoolkit.data.locations import Location
 from cltoolkit.data.published.roots import given, inner_or_own
 
 _DOMAINS = ("clipart", "infograph", "painting", "quickdraw", "real", "sketch")
@@ -62,7 +63,7 @@ def _class_names(listed: dict[Path, Dataset]) -> tuple[str, ...]:
     for path, images in listed.items():
         source = cast(ImageFiles, images.sources[0])
         for label, where in grouped(images.targets):
-            name = source.path(images.rows[where[0]]).parent.name
+            name = source.names.path(images.rows[where[0]]).parent.name
             first_name, first_path = found.setdefault(label, (name, path))
             if name != first_name:
                 raise InputError(

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.convert import from_arrays
 from cltoolkit.data.dataset import Dataset
-from cltoolkit.data.formats.folders import Location
+from cltoolkit.data.formats.arrays import from_arrays
+from cltoolkit.data.locations import Location
 from cltoolkit.data.published.roots import downloaded, given
 
 _CLASSES = {

@@ -9,7 +9,8 @@ import numpy as np
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.data.dataset import Dataset
-from cltoolkit.data.formats.folders import Location, from_files
+from cltoolkit.data.formats.folders import from_files
+from cltoolkit.data.locations import Location
 from cltoolkit.data.published.imagenets import in_class_folders, wnid_folders
 from cltoolkit.data.published.roots import given, inner_or_own
 from cltoolkit.data.published.splits import hold_out

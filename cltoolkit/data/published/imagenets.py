@@ -17,7 +17,8 @@ import numpy as np
 from cltoolkit.base import heartbeat
 from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.data.dataset import Dataset
-from cltoolkit.data.formats.folders import SUFFIXES, Location, from_files, image_names, subfolders
+from cltoolkit.data.formats.folders import SUFFIXES, from_files, image_names, subfolders
+from cltoolkit.data.locations import Location
 from cltoolkit.data.published.roots import given, read_text
 
 _WNID = re.compile(r"n\d{8}")

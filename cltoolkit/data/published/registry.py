@@ -2,7 +2,7 @@
 
 import os
 import re
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 from cltoolkit.base import files
@@ -12,7 +12,8 @@ from cltoolkit.data.convert import concat
 from cltoolkit.data.dataset import Dataset
 from cltoolkit.data.formats import parquet, tar
 from cltoolkit.data.formats.beton import from_beton
-from cltoolkit.data.formats.folders import Location
+from cltoolkit.data.formats.shards import ShardReader
+from cltoolkit.data.locations import Location, Storage
 from cltoolkit.data.published.shard_splits import shard_splits, store_splits
 
 _DOWNLOADED = ("fashion-mnist", "mnist", "cifar10", "cifar100")
@@ -22,6 +23,7 @@ NAMES = (
     *("imagenet-r", "cub200", "domainnet", "domainnet-domains"),
     *("image-folder", "file-list", "beton", "tar", "parquet", "store"),
 )
+SHARD_FORMATS: dict[str, Any] = {"tar": tar.Tar.of, "parquet": parquet.Parquet}
 # What `benchmark.args` may hold for each.
 ARGUMENTS = {"tar": ("image", "label"), "parquet": ("image", "label"), "store": ("test",)}
 
@@ -39,6 +41,9 @@ def load(
     grey: bool = False,
     skip_bad: bool = False,
     cache_dir: Location | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    download_dir: Location | None = None,
+    download_gigabytes: float | None = None,
     **args: Any,
 ) -> tuple[Dataset, Dataset]:
     """Read a dataset by the name that `benchmark.dataset` has for it in a config.
@@ -59,6 +64,9 @@ def load(
         skip_bad: Whether to leave out image files that do not decode.
         cache_dir: The folder that keeps downloads and indexes. By default it is `CLTOOLKIT_CACHE`,
             or else the user's cache.
+        storage_options: For "tar" and "parquet" with a URL as root: as for `from_tar`.
+        download_dir: The same.
+        download_gigabytes: The same.
         args: `image` and `label` for "tar" and "parquet", and the path of a `test` store for
             "store".
 
@@ -84,12 +92,10 @@ def load(
         return published.folder_splits(
             root, test_fraction=test_fraction, seed=seed, nested=nested, grey=grey, **checks
         )
-    if name == "tar":
-        read = partial(tar.from_tar, grey=grey, **checks, **args)
-        return shard_splits(root, read, tar.SUFFIXES, cache_dir)
-    if name == "parquet":
-        read = partial(parquet.from_parquet, grey=grey, **checks, **args)
-        return shard_splits(root, read, parquet.SUFFIXES, cache_dir)
+    if name in SHARD_FORMATS:
+        storage = Storage(cache_dir, storage_options, download_dir, download_gigabytes)
+        reader = ShardReader(SHARD_FORMATS[name](**args), 1 if grey else 3, skip_bad, storage)
+        return shard_splits(root, reader)
     if name == "store":
         return store_splits(root, args.get("test"), test_fraction, seed)
     if name == "beton":

@@ -12,13 +12,20 @@ from pathlib import Path
 from cltoolkit.base import files, heartbeat
 from cltoolkit.base.console import log
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.formats.folders import Location, subfolders
+from cltoolkit.data.formats.folders import subfolders
+from cltoolkit.data.locations import Location, title_of
+from cltoolkit.data.remote.objects import is_url
 
 STALL_SECONDS = 30
 
 
 def given(root: Location, dataset: str) -> Path:
     """The user's `root`, which must be a folder."""
+    if is_url(root):
+        raise InputError(
+            f"{title_of(root)} is a URL, and only tar shards, Parquet files and tokens are read "
+            "from one. Download it first."
+        )
     folder = files.expand(root)
     if not folder.is_dir():
         raise InputError(

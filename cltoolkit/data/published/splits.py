@@ -12,11 +12,13 @@ import numpy as np
 from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
-from cltoolkit.data.convert import match_classes
-from cltoolkit.data.dataset import Dataset, grouped
+from cltoolkit.data.class_names import match_classes
+from cltoolkit.data.dataset import Dataset
 from cltoolkit.data.formats.file_lists import file_list
-from cltoolkit.data.formats.folders import Location, below_wrappers, image_folder, subfolders
+from cltoolkit.data.formats.folders import below_wrappers, image_folder, subfolders
 from cltoolkit.data.formats.image_files import ImageFiles
+from cltoolkit.data.index import grouped
+from cltoolkit.data.locations import Location
 from cltoolkit.data.overlap import refuse_overlap
 from cltoolkit.data.published.roots import given
 
@@ -146,7 +148,7 @@ def check_fraction(test_fraction: float) -> None:
 def hold_out(images: Dataset, fraction: float, seed: int, folder: Path) -> tuple[Dataset, Dataset]:
     """Each class's share, drawn by file name: a new file moves at most one other across."""
     source = cast(ImageFiles, images.sources[0])
-    keys = np.array([key_of("hold out", seed, source.name(row)) for row in images.rows])
+    keys = np.array([key_of("hold out", seed, source.names.name(row)) for row in images.rows])
     in_test = np.zeros(len(images), bool)
     untested = []
     for label, where in grouped(images.targets):

@@ -5,18 +5,18 @@ import shutil
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from cltoolkit.base import files, heartbeat
+from cltoolkit.base import files, stopping
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
 from cltoolkit.data.store.mapping import map_file
 
 FORMAT = 2
-_BLOCK_BYTES = 2**22
+UNFINISHED = "unfinished_"
 
 
 class DamagedFileError(ValueError):
@@ -28,36 +28,29 @@ class DamagedFileError(ValueError):
 
 
 class Checksummed(NamedTuple):
-    """A `.json` file of facts, and the arrays in the `.table` file that it names."""
+    """A `.json` file of metadata, and the arrays in the `.table` file that it names."""
 
     metadata: dict[str, Any]
     arrays: dict[str, np.ndarray]
 
 
-def checksum_of(path: Path, copy_to: BinaryIO | None = None) -> str:
-    digest = xxhash.xxh3_64()
-    with path.open("rb") as file:
-        while block := file.read(_BLOCK_BYTES):
-            digest.update(block)
-            if copy_to is not None:
-                copy_to.write(block)
-            heartbeat.beat()
-    return digest.hexdigest()
-
-
-def add_file(folder: Path, suffix: str, write: Callable[[Path], str]) -> Path:
+def add_file(folder: Path, suffix: str, write: Callable[[Path], str | None]) -> Path:
     """Write a file whose name is the text that `write` returns, then its checksum.
 
     If a good one of that name is there, it stays: on NFS, replacing it would take it from the
-    jobs that have it mapped.
+    jobs that have it mapped. If `write` returns None, a signal has cut the file short, and there
+    is no time for a checksum.
     """
     unnamed = folder / f"{uuid.uuid4().hex}.new"
     try:
         with files.replacing(unnamed) as unfinished:
             prefix = write(unfinished)
-            checksum = checksum_of(unfinished)
+            with stopping.allowed(lambda: 0):  # a stop now would lose what has been written
+                checksum = None if prefix is None else files.checksum_of(unfinished)
+        if prefix is None:
+            return unnamed.replace(folder / f"{UNFINISHED}{unnamed.stem}{suffix}")
         path = folder / f"{prefix}-{checksum}{suffix}"
-        if not path.exists() or checksum_of(path) != checksum:
+        if not path.exists() or files.checksum_of(path) != checksum:
             unnamed.replace(path)
     finally:
         unnamed.unlink(missing_ok=True)

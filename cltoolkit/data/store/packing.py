@@ -1,37 +1,41 @@
 """Builds a source's store on first use, and keeps it current.
 
-A store's folder holds segments, and one view for each state of a source. A view is named by a
-digest of that state, so a stale one is never found. New and changed samples go into new segments;
-the rest are found where they already are. Nothing good is ever deleted or replaced, since no lock
-can tell whether a job on another machine reads it.
+A store's folder holds segments, and one manifest for each state of a source. A manifest is named by
+the source's fingerprint, so a stale one is never found. New and changed samples go into new
+segments; the rest are found where they already are. Nothing that a manifest names is ever deleted
+or replaced, since no lock can tell whether a job on another machine reads it.
 """
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cltoolkit.base import files, privacy
+from cltoolkit.base import files, privacy, stopping
 from cltoolkit.base.console import log, progress_bar
-from cltoolkit.base.errors import InputError
+from cltoolkit.base.errors import InputError, explained
 from cltoolkit.base.keys import key_of
 from cltoolkit.base.threads import in_order
-from cltoolkit.data.images.decoding import Encoding
+from cltoolkit.data.dataset import checked_digests
+from cltoolkit.data.images.decoding import Encoding, checked
 from cltoolkit.data.images.records import ImageRecord
-from cltoolkit.data.source import UNREAD, Source, Survey
+from cltoolkit.data.labels import Labels, labels_of
+from cltoolkit.data.source import UNREAD, Packable
 from cltoolkit.data.store import checksummed
 from cltoolkit.data.store.checksummed import DamagedFileError
 from cltoolkit.data.store.inventory import Inventory
-from cltoolkit.data.store.manifests import Manifest, released_store
+from cltoolkit.data.store.manifests import Manifest
 from cltoolkit.data.store.reader import SEGMENT, Store
 from cltoolkit.data.store.segments import PACK, Container, Contents, add_segment, set_aside
 from cltoolkit.data.store.staging import staged
 
 SEGMENT_BYTES = 2**30  # a killed job loses at most this much of its packing
+
 _ESTIMATE_SAMPLES = 16
 
 
@@ -45,18 +49,18 @@ class Packer:
     threads: int = 1
     stage_dir: Path | None = None
 
-    def folder(self, source: Source) -> Path:
+    def folder(self, source: Packable) -> Path:
         """A folder of format 1 goes on being used, and gets the new kinds of file added."""
-        key = key_of(str((source.origin, *self.encoding)), self.container.name)
+        key = key_of(str((source._provenance.origin, *self.encoding)), self.container.name)
         released = self.root / f"v1-{key:016x}"
         return (
             released if os.path.isdir(released) else self.root / f"v{checksummed.FORMAT}-{key:016x}"
         )
 
-    def open(self, source: Source) -> Store:
-        """The current store of `source`. One rank checks freshness; one process builds."""
-        survey = source.survey()
-        store = self._open(source, survey)
+    def open(self, source: Packable) -> Store:
+        """Return the current store of `source`. One process builds it, while the others wait."""
+        source._refresh()
+        store = self._open(source)
         if self.stage_dir is None:
             return store
         rebuilt = set()
@@ -71,134 +75,179 @@ class Packer:
                     ) from None
                 rebuilt.add(damage.path)
                 set_aside(damage)
-                store = self._open(source, survey)
+                store = self._open(source)
 
-    def _open(self, source: Source, survey: Survey) -> Store:
+    def _open(self, source: Packable) -> Store:
         folder = self.folder(source)
-        labels = source.labelling or ()
-        path = folder / f"view_{key_of(survey.digest, *labels):016x}.json"
-        try:
+        labels = None if source.labels is None else labels_of(source)
+        listed: list[Any] = [labels.values, str(labels.classes)] if labels else []
+        path = folder / f"view_{key_of(source._content_key, *listed):016x}.json"
+        remedy = "Set loader.cache_dir to a writable folder with enough space."
+        with explained(f"The store cannot be written in {folder}", remedy):
             with suppress(FileNotFoundError, DamagedFileError):
                 return _opened(Manifest.read(path))
-            if not labels or not os.access(folder, os.W_OK):  # a new view would add nothing
-                store = released_store(folder / f"{survey.digest:016x}.json", self.container)
-                if store is not None:
-                    return store
+            if folder.is_dir() and not os.access(folder, os.W_OK):  # it may still have every row
+                build = _Build(self, source, labels, folder)
+                if build.is_complete:
+                    return _opened(Manifest(path, *build.manifest()))
             with files.locked(folder / "lock"):
                 try:
-                    view = Manifest.read(path)
-                except (FileNotFoundError, DamagedFileError) as error:
-                    if isinstance(error, DamagedFileError):
-                        log.warning(f"{error}. The store is mended from {source.title}.")
-                    self._build(source, survey.stamps(), path)
-                    view = Manifest.read(path)
-            return _opened(view)
-        except OSError as error:
-            raise InputError(
-                f"The store cannot be written in {folder}: {error.strerror}. Set loader.cache_dir "
-                "to a writable folder with enough space."
-            ) from None
+                    return _opened(Manifest.read(path))
+                except DamagedFileError as error:
+                    log.warning(f"{error}. The store is mended from {source._title}.")
+                except FileNotFoundError:
+                    pass
+                files_read = source._provenance.files
+                privacy.narrow(folder, None if files_read is None else files_read())
+                files.remove_partial_files(folder)
+                _Build(self, source, labels, folder).write(path)
+                return _opened(Manifest.read(path))
 
-    def _build(self, source: Source, keys: np.ndarray, path: Path) -> None:
-        folder = path.parent
-        privacy.narrow(folder, source.files())
-        files.remove_partial_files(folder)
-        inventory = Inventory(folder, self.container, keys)
-        if source.lies_in_files:
-            self._keep_unchanged(source, inventory)
-        labels = np.full(len(keys), UNREAD) if source.labelling is None else source.labelling.labels
-        missing = inventory.missing()
-        if self.container.is_one_file and not inventory.is_one_file(labels):
-            missing = np.arange(len(keys))
-        if len(missing):
-            for segment in self._write(source, missing, keys, labels, folder):
-                inventory.add_segment(segment)
-        table = inventory.table.astype("<i8")
-        used, table[:, SEGMENT] = np.unique(table[:, SEGMENT], return_inverse=True)
-        segments = [inventory.segments[number] for number in used]
-        metadata: dict[str, Any] = {
-            "source": source.title,
-            "encoding": self.encoding,
-            "segments": {segment.name: segment.stat().st_size for segment in segments},
-            "vanished": inventory.vanished(source),
-        }
-        arrays = {"table": table, "keys": keys.astype("<i8")}
-        if source.labelling is not None:
-            metadata["identity"] = source.identity
-            metadata["fingerprint"] = source.fingerprint
-            metadata["classes"] = source.labelling.classes
-            arrays["labels"] = source.labelling.labels.astype("<i8")
-        checksummed.write(path, metadata, arrays | source.file_names())
-        if replaced := inventory.replaced_segments():
+
+class _Build:
+    """Brings one store's folder up to date with its source."""
+
+    def __init__(
+        self, packer: Packer, source: Packable, labels: Labels | None, folder: Path
+    ) -> None:
+        self._packer = packer
+        self._source = source
+        self._labels = labels
+        self._folder = folder
+        self._provenance = provenance = source._provenance
+        rows = np.arange(len(source))
+        self._label_column = np.full(len(rows), UNREAD) if labels is None else labels.values
+        self._digests = checked_digests(source, rows)
+        names = rows if provenance.names is None else provenance.names.keys()
+        self._keys = np.stack([names, names ^ self._digests], axis=1)
+        legacy = provenance.legacy_stamps() if provenance.legacy_stamps else self._digests
+        self._inventory = Inventory(folder, packer.container, self._keys, legacy)
+
+    @property
+    def is_complete(self) -> bool:
+        if self._packer.container.is_one_file:
+            return self._inventory.is_one_file(self._label_column)
+        return not len(self._inventory.missing())
+
+    def write(self, path: Path) -> None:
+        if not self.is_complete:
+            self._write_segments()
+        checksummed.write(path, *self.manifest())
+        used = self._inventory.used_segments()
+        for unfinished in set(self._folder.glob(f"{checksummed.UNFINISHED}*")) - used:
+            unfinished.unlink()
+        replaced = [segment for segment in self._inventory.replaced_segments() if segment.exists()]
+        if replaced:
             log.info(
-                f"Every image in these segments of {folder} has been replaced. Delete them once no "
-                f"job reads the old ones: {' '.join(segment.name for segment in replaced)}"
+                f"Every image in these segments of {self._folder} has been replaced. Delete them "
+                f"once no job reads the old ones: {' '.join(segment.name for segment in replaced)}"
             )
 
-    def _keep_unchanged(self, source: Source, inventory: Inventory) -> None:
-        """chmod, chown and links change a file's times as a rewrite does. Only its bytes tell."""
-        rows, earlier = inventory.earlier_versions()
-        if not len(rows):
-            return
+    def manifest(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        source = self._source
+        names = self._provenance.names
+        table = self._inventory.table.astype("<i8")
+        used, table[:, SEGMENT] = np.unique(table[:, SEGMENT], return_inverse=True)
+        segments = [self._inventory.segments[number] for number in used]
+        metadata: dict[str, Any] = {
+            "source": source._title,
+            "encoding": self._packer.encoding,
+            "segments": {segment.name: segment.stat().st_size for segment in segments},
+            "vanished": {} if names is None else self._inventory.vanished(names.root),
+        }
+        arrays = {"table": table, "keys": self._keys, "digests": self._digests}
+        if self._labels is not None:
+            metadata["identity"] = source._id_key
+            metadata["fingerprint"] = source._legacy_fingerprint()
+            metadata["classes"] = self._labels.classes
+            metadata["channels"] = source.channels
+            arrays["labels"] = self._labels.values
+        arrays = {name: array.astype("<i8") for name, array in arrays.items()}
+        if names is not None:
+            arrays |= {"names": names.text, "name_ends": names.ends}
+        return metadata, arrays
 
-        def is_unchanged(place: int) -> bool:
-            return source.is_stored_as(rows[place], earlier.sample(place), self.encoding)
+    def _write_segments(self) -> None:
+        container = self._packer.container
+        rows = np.arange(len(self._keys)) if container.is_one_file else self._inventory.missing()
+        sample_bytes = self._check_space(rows)
+        if len(rows) >= 1000:
+            log.info(f"Packing {len(rows):,} images from {self._source._title} into {self._folder}")
+        count = len(rows) if container.is_one_file else max(1, int(SEGMENT_BYTES / sample_bytes))
+        stop: BaseException | None = None
+        with progress_bar() as show, closing(self._records(rows)) as records:  # type: ignore[type-var]
 
-        with progress_bar() as show:
-            verdicts = in_order(is_unchanged, range(len(rows)), self.threads)
-            for place, unchanged in enumerate(verdicts):
-                show("Comparing files whose times have changed", place + 1, len(rows), "")
-                if unchanged:
-                    inventory.table[rows[place]] = earlier.table[place]
+            def until_stopped(start: int) -> Iterator[ImageRecord]:
+                """A signal ends the segment early, so that what has been packed is kept."""
+                nonlocal stop
+                done = start
+                try:
+                    for record in islice(records, count):
+                        yield record
+                        done += 1
+                        show("Packing", done, len(rows), "")
+                        stopping.check()
+                except stopping.StopRequested as request:
+                    if done == start:
+                        raise
+                    stop = request
 
-    def _write(
-        self, source: Source, rows: np.ndarray, keys: np.ndarray, labels: np.ndarray, folder: Path
-    ) -> Iterator[Path]:
-        def read(row: int) -> ImageRecord:
-            return self.container.as_stored(source.stored(row, self.encoding), row)
+            def is_unfinished() -> bool:
+                return stop is not None and container.is_one_file
 
-        tried = rows[:: -(-len(rows) // _ESTIMATE_SAMPLES)].tolist()
-        sample_bytes = max(1.0, np.mean([read(row).data.size for row in tried]).item())
+            for start in range(0, len(rows), count):
+                part = rows[start : start + count]
+                contents = Contents(
+                    until_stopped(start), self._keys[part], self._label_column[part]
+                )
+                segment = add_segment(self._folder, container, contents, is_unfinished)
+                if stop is not None:
+                    raise stop
+                self._inventory.add_segment(segment)
+
+    def _check_space(self, rows: np.ndarray) -> float:
+        """Returns the estimated size of an image."""
+        tried = self._records(rows[:: -(-len(rows) // _ESTIMATE_SAMPLES)])
+        sample_bytes = max(1.0, np.mean([record.data.size for record in tried]).item())
         checksummed.check_space(
-            folder,
+            self._folder,
             sample_bytes * len(rows),
             "Point loader.cache_dir at a larger disk, or shrink the images with loader.max_side.",
         )
-        if len(rows) >= 1000:
-            log.info(f"Packing {len(rows):,} images from {source.title} into {folder}")
-        per_segment = max(1, int(SEGMENT_BYTES / sample_bytes))
-        if self.container.is_one_file:
-            per_segment = len(rows)
-        threads = self.threads if source.lies_in_files else 1
-        with progress_bar() as show:
+        return sample_bytes
 
-            def samples(part: np.ndarray, done_before: int) -> Iterator[ImageRecord]:
-                for done, sample in enumerate(in_order(read, part.tolist(), threads), 1):
-                    show("Packing", done_before + done, len(rows), "")
-                    yield sample
+    def _records(self, rows: np.ndarray) -> Iterator[ImageRecord]:
+        """A one-file store is written whole. What an earlier file holds is copied from there."""
+        packer = self._packer
+        is_missing = np.isin(rows, self._inventory.missing())
+        table = self._inventory.table[rows]
+        earlier = Store([] if is_missing.all() else self._inventory.segments, table)
+        images = self._source._images(rows[is_missing].tolist(), packer.threads)
+        read = in_order(lambda image: checked(image, packer.encoding), images, packer.threads)
+        for place, row in enumerate(rows.tolist()):
+            yield (
+                packer.container.as_stored(next(read), row)
+                if is_missing[place]
+                else earlier[place].x
+            )
 
-            for start in range(0, len(rows), per_segment):
-                part = rows[start : start + per_segment]
-                contents = Contents(samples(part, start), keys[part], labels[part])
-                yield add_segment(folder, self.container, contents)
 
-
-def _opened(view: Manifest) -> Store:
-    """What is left of a source is refused, until the fuller view is deleted."""
+def _opened(manifest: Manifest) -> Store:
+    """What is left of a source is refused, until the fuller manifest is deleted."""
     lost = {
-        view.path.parent / name: found
-        for name, found in view.metadata["vanished"].items()
-        if (view.path.parent / name).exists()
+        manifest.path.parent / name: found
+        for name, found in manifest.metadata["vanished"].items()
+        if (manifest.path.parent / name).exists()
     }
     if lost:
         fullest = max(lost, key=lambda path: lost[path]["count"])
         raise InputError(
-            f"{lost[fullest]['count']:,} files have vanished from {view.metadata['source']} since it "
-            f"was packed, such as {lost[fullest]['example']}. To train on all, use "
-            f"cltoolkit.data.from_store({str(fullest)!r}). To train on the {len(view):,} that are "
-            f"left, delete {' and '.join(map(str, lost))}."
+            f"{lost[fullest]['count']:,} files have vanished from {manifest.metadata['source']} "
+            f"since it was packed, such as {lost[fullest]['example']}. To train on all, use "
+            f"cltoolkit.data.from_store({str(fullest)!r}). To train on the {len(manifest):,} that "
+            f"are left, delete {' and '.join(map(str, lost))}."
         )
-    store = view.store()
+    store = manifest.store()
     store.can_be_packed_again = True
     return store
 

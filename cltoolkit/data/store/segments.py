@@ -2,7 +2,7 @@
 
 A `.pack` segment is the samples' bytes, then the index as little-endian int64, then a footer of
 (magic, format version, sample count). An index row is a record whose address is an offset in the
-file, followed by a key of the sample's name and a stamp of its contents.
+file, followed by a key of the sample's name and a version, which changes with its contents.
 
 A segment's file is named by the checksum of its index, then that of all its bytes.
 """
@@ -21,7 +21,7 @@ from cltoolkit.base.keys import key_of
 from cltoolkit.data.images.records import ADDRESS, BYTES, COLUMNS, ImageRecord
 from cltoolkit.data.store.checksummed import DamagedFileError, add_file, checksum_in_name
 
-NAME = COLUMNS  # the stamp follows it
+NAME = COLUMNS  # the version follows it
 INDEX_COLUMNS = COLUMNS + 2
 
 _MAGIC = b"CLTKPACK"
@@ -33,8 +33,8 @@ _ALIGNMENT = 64
 class Contents(NamedTuple):
     """What goes into one segment."""
 
-    samples: Iterable[ImageRecord]
-    keys: np.ndarray  # each sample's name and stamp, [N, 2]
+    samples: Iterable[ImageRecord]  # they may end early
+    keys: np.ndarray  # each sample's name and version, [N, 2]
     labels: np.ndarray
 
 
@@ -66,6 +66,7 @@ def _write(path: Path, contents: Contents) -> None:
             index[row, :COLUMNS] = file.tell(), *sample.record()[1:]
             file.write(sample.data.data)
             file.write(bytes(-sample.data.size % _ALIGNMENT))
+        index = index[: row + 1]
         file.write(index.data)
         file.write(_FOOTER.pack(_MAGIC, _LAYOUT, len(index)))
 
@@ -94,10 +95,17 @@ def _read_index(path: Path) -> np.ndarray:
 PACK = Container(".pack", ".pack", _write, _read_index)
 
 
-def add_segment(folder: Path, container: Container, contents: Contents) -> Path:
-    def write(path: Path) -> str:
+def add_segment(
+    folder: Path,
+    container: Container,
+    contents: Contents,
+    is_unfinished: Callable[[], bool] = lambda: False,
+) -> Path:
+    """`is_unfinished` is asked once it is written: whether it is only to be copied from."""
+
+    def write(path: Path) -> str | None:
         container.write(path, contents)
-        return f"{key_of(container.read_index(path)):016x}"
+        return None if is_unfinished() else f"{key_of(container.read_index(path)):016x}"
 
     return add_file(folder, container.suffix, write)
 

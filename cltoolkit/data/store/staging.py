@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from cltoolkit.base import files, privacy
-from cltoolkit.base.errors import InputError
+from cltoolkit.base.errors import explained
 from cltoolkit.base.keys import key_of
-from cltoolkit.data.store.checksummed import DamagedFileError, check_space, checksum_of
+from cltoolkit.data.store.checksummed import DamagedFileError, check_space
 from cltoolkit.data.store.reader import Store
 
 
@@ -14,8 +14,8 @@ def staged(store: Store, folder: Path) -> Store:
 
     Raises Damaged for a file that does not match its checksum.
     """
-    checksums = store.checksums or [None] * len(store.paths)
-    try:
+    checksums = store.checksums
+    with explained(f"The store cannot be staged to {folder}", "Change loader.stage_dir."):
         folder = privacy.own_folder(folder)
         copies = [folder / _name(*pair) for pair in zip(store.paths, checksums, strict=True)]
         with files.locked(folder / "lock"):
@@ -29,14 +29,10 @@ def staged(store: Store, folder: Path) -> Store:
             check_space(folder, needed, "Point loader.stage_dir at a larger disk, or unset it.")
             for copy, (path, checksum) in absent.items():
                 with files.replacing(copy) as unfinished, unfinished.open("wb") as file:
-                    found = checksum_of(path, copy_to=file)
+                    found = files.checksum_of(path, copy_to=file)
                     if checksum is not None and found != checksum:
                         raise DamagedFileError(path)
-    except OSError as error:
-        raise InputError(
-            f"The store cannot be staged to {folder}: {error.strerror}. Change loader.stage_dir."
-        ) from None
-    return Store(copies, store.table, checksums, store.view)
+    return Store(copies, store.table, checksums)
 
 
 def _name(path: Path, checksum: str | None) -> str:

@@ -1,146 +1,212 @@
-"""What a user's dataset or transform holds, and what has changed in that."""
+"""Finds what a user's dataset or transform can reach. It only reads.
+
+That is its attributes at any depth, and the closures and globals that its code names.
+"""
 
 import io
-import operator
 import pickle
 import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
 from pathlib import PurePath
-from types import ModuleType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
+import xxhash
 
 Parts = Iterable[tuple[Any, Any]]  # each with its name or place
 
-_BULK = np.ndarray | torch.Tensor | bytes
-_LEAVES = (type(None), int, float, str, bytes, PurePath, np.ndarray, torch.Tensor, ModuleType)
-_CONTAINERS = (dict, list, deque, set)
 # Longer containers hold samples, not parts, and a look at each would take as long as the data is.
-_MOST_ENTERED = 256
-_MOST_COPIED = 4096
-_MOST_VISITED = 10_000
-_ABSENT = object()
+MAX_ENTRIES = 256
+MAX_OBJECTS = 10_000
+# To compare more data than this time allows takes longer than to start new workers.
+COMPARE_SECONDS = 0.1
+
+_SCALARS = (type(None), int, float, str, bytes, PurePath)
+_LEAVES = (*_SCALARS, np.ndarray, torch.Tensor, ModuleType)
+_CONTAINERS = (dict, list, tuple, deque, set)
+_METHODS = (FunctionType, staticmethod, classmethod, property)
+_ENTRY_POINTS = ("__getitem__", "__getattr__", "__call__", "forward", "transform", "make_params")
+# Their code draws from the global generators alone, and names no state of the user's.
+_KNOWN_PACKAGES = {*sys.stdlib_module_names, "cltoolkit", "torch", "torchvision", "numpy", "PIL"}
+_HASH_BYTES = 2**24
 
 
-def walk(root: Any, parts_of: Callable[[Any], Parts]) -> Iterator[tuple[str, Any]]:
-    """`root` and all that it holds, nearest first, each once and with the path that led to it."""
+def walk(root: Any) -> Iterator[tuple[str, Any]]:
+    """Yield `root` and all that it reaches, nearest first, with the path that led to each.
+
+    A class's method is followed once some code that has been reached names it.
+    """
     visited = {id(root): root}
     waiting = deque([("", root)])
+    named = set(_ENTRY_POINTS)
+    unnamed_methods = defaultdict(list)
+
+    def add(path: str, value: Any) -> None:
+        if isinstance(value, _LEAVES):
+            waiting.append((path, value))
+        elif id(value) not in visited:
+            visited[id(value)] = value
+            waiting.append((path, value))
+
     while waiting:
         path, value = waiting.popleft()
         yield path, value
-        for name, part in parts_of(value) if len(visited) < _MOST_VISITED else ():
-            if not isinstance(part, _LEAVES) and id(part) not in visited:
-                visited[id(part)] = part
-                waiting.append((f"{path}/{name}", part))
+        if isinstance(value, _LEAVES) or len(visited) >= MAX_OBJECTS:
+            continue
+        for name, part in _parts(value):
+            if isinstance(value, type) and isinstance(part, _METHODS) and name not in named:
+                unnamed_methods[name].append((f"{path}/{name}", part))
+            else:
+                add(f"{path}/{name}", part)
+        for name in _names_in(value.__code__) if _has_own_code(value) else ():
+            named.add(name)
+            for method in unnamed_methods.pop(name, ()):
+                add(*method)
 
 
-def members(value: Any) -> Parts:
-    """A short container's items, and an object's dict of attributes."""
-    if isinstance(value, dict) and len(value) <= _MOST_ENTERED:
+def _parts(value: Any) -> Parts:
+    if isinstance(value, MethodType | BuiltinMethodType):
+        yield "self", value.__self__
+        yield "function", getattr(value, "__func__", None)
+    elif isinstance(value, staticmethod | classmethod | property):
+        yield "function", value.fget if isinstance(value, property) else value.__func__
+    elif isinstance(value, partial):
+        yield from enumerate((value.func, value.args, value.keywords))
+    elif isinstance(value, FunctionType):
+        yield from _named_by(value) if _has_own_code(value) else ()
+    elif isinstance(value, type):
+        for base in value.__mro__:
+            if _package_of(base) not in _KNOWN_PACKAGES:
+                own = vars(base).items()
+                yield from (pair for pair in own if pair[0] not in ("__slotnames__", "_abc_impl"))
+    else:
+        yield from _members(value)
+        yield "class", type(value)
+
+
+def _members(value: Any) -> Parts:
+    if isinstance(value, dict) and len(value) <= MAX_ENTRIES:
         for place, (key, part) in enumerate(list(dict.items(value))):
             yield key if isinstance(key, str) else place, part
-    elif type(value) in (list, tuple, deque):
-        yield from enumerate(value if len(value) <= _MOST_ENTERED else ())
-    if isinstance(_attributes(value), dict):
-        yield "", _attributes(value)
+    elif isinstance(value, list | tuple | deque) and len(value) <= MAX_ENTRIES:
+        yield from enumerate(value)
+    is_holder = isinstance(value, SimpleNamespace | threading.local)
+    is_standard = _package_of(type(value)) in sys.stdlib_module_names
+    has_dict = type(value).__dictoffset__ and not is_standard  # a file's or a logger's is its own
+    if is_holder or has_dict or type(value).__name__ == "Namespace":
+        yield "", value.__dict__
+    for name in getattr(type(value), "__slots__", ()) if not is_standard else ():
+        with suppress(AttributeError):
+            yield name, object.__getattribute__(value, name)
 
 
-def _attributes(value: Any) -> Any:
-    has_dict = type(value).__dictoffset__ or isinstance(value, threading.local)
-    return value.__dict__ if has_dict else None
+def _named_by(function: FunctionType) -> Parts:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the variable has no value yet
+            yield name, cell.cell_contents
+    yield "defaults", function.__defaults__
+    names = _names_in(function.__code__)
+    for name in names:
+        value = function.__globals__.get(name)
+        yield name, value
+        if (
+            isinstance(value, ModuleType)
+            and value.__name__.partition(".")[0] not in _KNOWN_PACKAGES
+        ):
+            yield from ((f"{name}.{n}", vars(value)[n]) for n in names if n in vars(value))
 
 
-def _own_members(value: Any) -> Parts:
-    """As `members`, but not the insides of files, queues and the like, which are theirs to keep."""
-    is_holder = isinstance(value, (*_CONTAINERS, tuple, SimpleNamespace, threading.local))
-    is_closed = is_standard(type(value).__module__) and not is_holder
-    return () if is_closed or isinstance(value, io.IOBase) else members(value)
+def _names_in(code: CodeType) -> list[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return [*code.co_names, *(name for constant in inner for name in _names_in(constant))]
 
 
-def is_standard(module: str) -> bool:
-    return str(module).partition(".")[0] in sys.stdlib_module_names
+def _has_own_code(value: Any) -> bool:
+    return isinstance(value, FunctionType) and _package_of(value) not in _KNOWN_PACKAGES
 
 
-class Change(NamedTuple):
-    container: Any
-    before: Any
-    after: Any
-
-    def additions(self) -> list[Any]:
-        earlier = set(map(id, _values(self.before)))
-        return [value for value in _values(self.after) if id(value) not in earlier]
-
-    def undo(self) -> None:
-        """Put back what was there, except where something else has been put since."""
-        container = self.container
-        if isinstance(container, dict):
-            for key in {*self.before, *self.after}:
-                if container.get(key, _ABSENT) is not self.after.get(key, _ABSENT):
-                    continue
-                if key in self.before:
-                    container[key] = self.before[key]
-                else:
-                    del container[key]
-        elif _is_same(container, self.after):
-            container.clear()
-            (container.update if isinstance(container, set) else container.extend)(self.before)
+def _package_of(code: type | FunctionType) -> str:
+    return str(code.__module__).partition(".")[0]
 
 
-class Snapshot:
-    """Which objects `root` holds now. A write into an array is not seen."""
+class State(NamedTuple):
+    """What an object reached at one time. Equal keys mean that nothing has been changed."""
 
-    def __init__(self, root: Any) -> None:
-        self._copies = [
-            (value, _copy(value))
-            for _, value in walk(root, _own_members)
-            if (isinstance(value, dict) or type(value) in _CONTAINERS)
-            and len(value) <= _MOST_COPIED
-        ]
-
-    def changes(self) -> list[Change]:
-        return [
-            Change(container, before, _copy(container))
-            for container, before in self._copies
-            if not _is_same(container, before)
-        ]
-
-    def openings(self) -> list[Change]:
-        """The changes if a handle is among them, as the flags that go with it are then too."""
-        changes = self.changes()
-        return [] if all(is_plain_data(change.additions()) for change in changes) else changes
+    key: int
+    objects: list[Any]  # held, so that no id in the key is used again
 
 
-def _copy(container: Any) -> Any:
-    return dict(dict.items(container)) if isinstance(container, dict) else list(container)
+class _TooLargeError(Exception):
+    pass
 
 
-def _values(container: Any) -> Iterable[Any]:
-    return dict.values(container) if isinstance(container, dict) else container
+class _Hash(io.RawIOBase):
+    """A file that only hashes, until its time is up."""
+
+    def __init__(self) -> None:
+        self.digest = xxhash.xxh3_64()
+        self._seconds_left = COMPARE_SECONDS
+
+    def write(self, data: Any) -> int:
+        self.digest.update(data)
+        if time.thread_time() > self._deadline:
+            raise _TooLargeError
+        return len(data)
+
+    def add_contents(self, value: Any) -> None:
+        self._deadline = time.thread_time() + self._seconds_left
+        if isinstance(value, torch.Tensor) and (value.device.type != "cpu" or value.is_shared()):
+            self.write(b"")  # workers cannot use the first, and they see a write to the second
+        elif isinstance(value, torch.Tensor):
+            self.add_contents(value.detach().to_dense().reshape(-1).view(torch.uint8).numpy())
+        elif isinstance(value, np.memmap) and value.mode != "c":
+            self.write(b"")  # workers see a write to its file
+        elif isinstance(value, np.ndarray) and value.dtype != object:
+            rows = np.atleast_1d(value)
+            step = max(_HASH_BYTES // max(rows[:1].nbytes, 1), 1)
+            for start in range(0, len(rows), step):
+                self.write(np.ascontiguousarray(rows[start : start + step]).reshape(-1).view("u1"))
+        else:
+            pickle.dump(value, self)
+        self._seconds_left = self._deadline - time.thread_time()
 
 
-def _is_same(container: Any, copy: Any) -> bool:
-    if len(container) != len(copy):
-        return False
-    return all(map(operator.is_, _values(container), _values(copy)))
+def state_of(roots: list[Any], with_contents: bool) -> State | None:
+    """Record which objects `roots` reach and, `with_contents`, what their arrays and lists hold.
 
-
-class _Trial(pickle.Pickler):
-    def persistent_id(self, value: Any) -> int | None:
-        if isinstance(value, np.memmap):
-            raise pickle.PicklingError("It lies in a file.")
-        return 0 if isinstance(value, _BULK | Image.Image) else None
-
-
-def is_plain_data(value: Any) -> bool:
-    """Whether `value` could go to another process. Open files and connections cannot."""
-    try:
-        _Trial(io.BytesIO()).dump(value)
-    except Exception:
-        return False
-    return True
+    Returns None if the contents cannot be compared, or only slowly.
+    """
+    found = _Hash()
+    objects = []
+    for _, value in islice(walk(roots), 1, None):
+        if isinstance(value, _SCALARS) and not isinstance(value, bytes):
+            found.digest.update(repr(value).encode(errors="replace"))
+            continue
+        objects.append(value)
+        is_container = isinstance(value, _CONTAINERS)
+        is_entered = is_container and len(value) <= MAX_ENTRIES and not isinstance(value, set)
+        keys = [hash(key) for key in value] if is_entered and isinstance(value, dict) else ()
+        found.digest.update(f"{id(value)}{len(value) if is_container else ''}{keys}".encode())
+        is_bulk = isinstance(value, np.ndarray | torch.Tensor | bytearray)
+        if with_contents and (is_bulk or (is_container and not is_entered)):
+            try:
+                found.add_contents(value)
+            except Exception:
+                return None
+    is_cut_short = sum(not isinstance(value, _LEAVES) for value in objects) >= MAX_OBJECTS
+    return None if with_contents and is_cut_short else State(found.digest.intdigest(), objects)

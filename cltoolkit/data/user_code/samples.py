@@ -6,24 +6,11 @@ from typing import Any
 import numpy as np
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.source import Sample
+from cltoolkit.data.images import forms
+from cltoolkit.data.source import DictRow, Sample
 
 INPUT_KEYS = ("image", "img", "pixel_values", "x", "input", "inputs", "features")
 LABEL_KEYS = ("label", "labels", "fine_label", "y", "target", "targets", "mask")
-
-
-class DictItem(Sample):
-    """An item that remembers its dict, which a collate_fn gets whole."""
-
-    row: Mapping[Any, Any]
-    x_key: str
-    y_key: str
-
-
-class UnusualKeysError(InputError):
-    """A dict row whose input and label cannot be told. Only a collate_fn can use it."""
-
-    row: Mapping[Any, Any]
 
 
 def as_sample(value: Any) -> Sample:
@@ -37,27 +24,46 @@ def as_sample(value: Any) -> Sample:
     return Sample(*value)
 
 
-def _from_dict(row: Mapping[Any, Any]) -> DictItem:
-    x_keys = [key for key in INPUT_KEYS if key in row]
-    y_keys = [key for key in LABEL_KEYS if key in row]
-    if len(x_keys) != 1 or len(y_keys) != 1:
-        error = UnusualKeysError(
-            f"A dataset returned a dict with the keys {list(row)}, which do not say which is the "
-            'input and which the label. Name them: cl.data.from_rows(dataset, x="image", '
+def _from_dict(fields: Mapping[Any, Any]) -> Sample:
+    y_key = only_key(fields, LABEL_KEYS)
+    x_key = None if y_key is None else only_key(fields, INPUT_KEYS)
+    task = fields.get("task")
+    return Sample(
+        x=fields if x_key is None else fields[x_key],
+        y=None if y_key is None else fields[y_key],
+        task=None if whole(task) is None else task,
+        row=DictRow(fields, x_key, y_key),
+    )
+
+
+def only_key(fields: Mapping[Any, Any], keys: tuple[str, ...]) -> str | None:
+    found = [key for key in keys if key in fields]
+    return found[0] if len(found) == 1 else None
+
+
+def is_whole_row(sample: Sample) -> bool:
+    """Whether x is a dict row whose input cannot be told. Only a collate_fn can use it."""
+    return sample.row is not None and sample.row.x_key is None
+
+
+def require_input(sample: Sample) -> Sample:
+    if is_whole_row(sample):
+        raise InputError(
+            f"A dataset returned a dict with the keys {list(sample.x)}, which do not say which is "
+            'the input and which the label. Name them: cl.data.from_rows(dataset, x="image", '
             'y="label").'
         )
-        error.row = row
-        raise error
-    task = row.get("task")
-    item = DictItem(row[x_keys[0]], row[y_keys[0]], None if whole(task) is None else task)
-    item.row = row
-    item.x_key = x_keys[0]
-    item.y_key = y_keys[0]
-    return item
+    return sample
+
+
+def with_record(sample: Sample) -> Sample:
+    """Return it with an ImageRecord as x, if its x is an image for the kernels."""
+    record = forms.as_record(sample.x)
+    return sample if record is None else sample._replace(x=record, form=forms.form_of(sample.x))
 
 
 def whole(value: Any) -> int | None:
-    """`value` as an int, if it is one whole number from 0."""
+    """Return `value` as an int, if it is one whole number from 0."""
     if type(value) is int:
         return value if value >= 0 else None
     try:

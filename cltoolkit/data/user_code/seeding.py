@@ -1,11 +1,9 @@
 """The generators that users' datasets, transforms and hooks draw from: global, and their own."""
 
 import random
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import partial
-from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -30,11 +28,6 @@ def seed_generators(key: int, own: Generators = _NONE) -> None:
         _seed(generator, key_of(key, path))
 
 
-def next_draws() -> tuple[float, ...]:
-    """A draw from each global generator. It shows whether any was used since it was seeded."""
-    return torch.rand(()).item(), random.random(), np.random.random()
-
-
 @contextmanager
 def seeded(key: int, own: Generators = _NONE) -> Iterator[None]:
     """Seed the generators for a block, and leave them as they were."""
@@ -48,53 +41,29 @@ def seeded(key: int, own: Generators = _NONE) -> Iterator[None]:
 
 
 def generators_of(holder: Any) -> Generators:
-    """The generators that `holder` has as attributes at any depth, or that its code names."""
+    """Find the generators that `holder` has as attributes at any depth, or that its code names."""
     return {
         path: value
-        for path, value in object_graph.walk(holder, _parts)
+        for path, value in object_graph.walk(holder)
         if isinstance(value, Generator)
         and not isinstance(value, random.SystemRandom)
         and not any(value is one for one in _GLOBAL)
     }
 
 
-def held_by(holder: Any, kind: type) -> list[Any]:
-    """The objects of `kind` that are within reach of `holder`, as its generators are."""
-    return [value for _, value in object_graph.walk(holder, _parts) if isinstance(value, kind)]
+def draws_in(work: Callable[[], Any], key: int, own: Generators) -> tuple[Any, bool]:
+    """Run `work` under a seed. Returns its result, and whether it drew from any generator."""
+    seed_generators(key, own)
+    untouched = _next_draws(own)
+    seed_generators(key, own)
+    return work(), _next_draws(own) != untouched
 
 
-def _parts(value: Any) -> object_graph.Parts:
-    if isinstance(value, MethodType | BuiltinMethodType):
-        yield "self", value.__self__
-    elif isinstance(value, partial):
-        yield from enumerate((value.func, value.args, value.keywords))
-    elif isinstance(value, FunctionType):
-        yield from _named_by(value)
-    elif isinstance(value, type):
-        for base in filter(_is_users, value.__mro__):
-            yield from vars(base).items()
-    elif not isinstance(value, Generator):
-        yield from object_graph.members(value)
-        yield "class", type(value)
-
-
-def _named_by(function: FunctionType) -> object_graph.Parts:
-    if not _is_users(function):
-        return
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # the variable has no value yet
-            yield name, cell.cell_contents
-    yield "defaults", function.__defaults__
-    yield from ((name, function.__globals__.get(name)) for name in function.__code__.co_names)
-
-
-def _is_users(code: type | FunctionType) -> bool:
-    """Libraries' code is not followed, as it would lead everywhere."""
-    module = str(code.__module__)
-    if module.startswith(("cltoolkit.", "torch.")) or object_graph.is_standard(module):
-        return False
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return "site-packages" not in file and "dist-packages" not in file
+def _next_draws(own: Generators) -> list[float]:
+    return [
+        torch.rand((), generator=one).item() if isinstance(one, torch.Generator) else one.random()
+        for one in (*_GLOBAL, *own.values())
+    ]
 
 
 def _seed(generator: Generator, key: int) -> None:

@@ -7,11 +7,11 @@ layout there is no Loader, and the same kernels are driven as in `packed`.
 
 import ctypes
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import wait
 from contextlib import closing
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numba
@@ -20,17 +20,19 @@ import torch
 
 from cltoolkit import distributed
 from cltoolkit.augment import rendering
+from cltoolkit.augment.pipelines import Pipelines
 from cltoolkit.base.errors import InputError
+from cltoolkit.data.dataset import Dataset
 from cltoolkit.data.formats.beton_format import load_ffcv
 from cltoolkit.data.images.records import ADDRESS, FOREIGN_JPEG, KIND
-from cltoolkit.loading.batch import Batch, Pass, labels_of, split
+from cltoolkit.loading.batch import Block, Chunk, Pass, labels_of
 from cltoolkit.loading.ffcv.files import BetonFile, BetonFiles
 from cltoolkit.loading.ffcv.kernel import render_foreign
 from cltoolkit.loading.ffcv.loader import Recipe, Run, results
 from cltoolkit.loading.ffcv.setup import FfcvOptions, FfcvSetup, Operations
 from cltoolkit.loading.ffcv.windows import Window, windows
 from cltoolkit.loading.packed import PackedBackend, Pending, Threads, abandon
-from cltoolkit.loading.prefetcher import DeviceFeed
+from cltoolkit.loading.stores import OpenStores
 from cltoolkit.loading.tuning import Tuning
 
 BATCHES_AHEAD = 3  # FFCV's default
@@ -46,18 +48,18 @@ class Way(NamedTuple):
     why: str
 
 
-def without_loader(obstacle: str) -> Way:
+def without_loader(reason: str) -> Way:
     return Way(
         has_loader=False,
         distributed=False,
-        why=f"our own threads and no ffcv.Loader, since {obstacle}",
+        why=f"our own threads and no ffcv.Loader, since {reason}",
     )
 
 
-def way_of(work: Pass, obstacle: str | None) -> Way:
-    """`obstacle` is why the data is no view of one standard file."""
-    if obstacle is not None:
-        return without_loader(obstacle)
+def way_of(work: Pass, reason: str | None) -> Way:
+    """`reason` is why the data is no view of one standard file."""
+    if reason is not None:
+        return without_loader(reason)
     if not torch.distributed.is_initialized():
         reason = "there is no process group"
     elif work.world != distributed.world_size() or work.rank not in (None, distributed.rank()):
@@ -74,42 +76,72 @@ def way_of(work: Pass, obstacle: str | None) -> Way:
 
 
 class FfcvBackend:
+    name = "ffcv"
+
     def __init__(
         self,
-        files: BetonFiles,
+        stores: OpenStores,
         setup: FfcvSetup,
-        feed: DeviceFeed,
+        device: torch.device,
         tuning: Tuning,
         cpus_are_busy: bool,
+        announce: Callable[[str], None],
     ) -> None:
-        self._files = files
+        self.files = BetonFiles(stores, setup.has_operations)
         self._setup = setup
-        self._feed = feed
+        self._device = device
+        self._announce = announce
         self._options = setup.options or FfcvOptions()
         if self._options.num_workers is not None:
             tuning = replace(tuning, workers=self._options.num_workers)
         self._workers = tuning.workers
         threads = Threads(tuning.workers, cpus_are_busy, _render)
-        self._kernels = PackedBackend(threads, files.records, feed, tuning)
-        self._gpu = _own_gpu(feed.device)
+        self._kernels = PackedBackend(self.files, threads, device, tuning)
 
-    def batches(self, work: Pass, way: Way) -> Iterator[Batch]:
+    @cached_property
+    def _gpu(self) -> torch.device | None:
+        return _own_gpu(self._device)
+
+    def unsupported(self, data: Dataset, pipelines: Pipelines, evaluation: bool) -> str | None:
+        if self._setup.operations(evaluation) is None:
+            return _not_installed() or self._kernels.unsupported(data, pipelines, evaluation)
+        # No other backend can stand in for FFCV's own operations.
+        reason = self._kernels.unsupported(data, Pipelines(None, pipelines.collate), evaluation)
+        if reason := reason or self.files.why_no_loader(data):
+            raise InputError(
+                f"The FFCV pipeline cannot run, since {reason}. It needs RGB images in one "
+                ".beton file. Write one with cltoolkit.data.write_beton and open it with "
+                "from_beton, or give a torchvision transform in the pipeline's place."
+            )
+        return None
+
+    def prepare(self, data: Dataset) -> None:
+        self._kernels.prepare(data)
+
+    def way(self, work: Pass) -> Way:
+        """Return how `work` is served, and say so the first time."""
+        way = way_of(work, self.files.why_no_loader(work.data))
+        self._announce(f"ffcv ({way.why})")
+        return way
+
+    def chunks(self, work: Pass) -> Generator[Chunk, None, None]:
+        way = self.way(work)
         if not way.has_loader:
-            yield from self._kernels.batches(work)
+            yield from self._kernels.chunks(work)
             return
-        file = self._files.file_of(work.data.sources[0])
+        file = self.files.file_of(work.data.sources[0])
         operations = self._setup.operations(work.evaluation)
         lengthened = 1 if self._options.os_cache else PROCESS_CACHE_WINDOWS
         for window in windows(work, way.distributed, lengthened):
             ahead = self._options.batches_ahead or BATCHES_AHEAD
-            devices = self._gpu, self._feed.device
+            devices = self._gpu, self._device
             run = Run(file, window.indices, window.width, way.distributed, ahead, *devices)
             if operations is None:
                 yield from self._by_kernels(work, window, run)
             else:
                 yield from self._by_operations(work, window, run, operations)
 
-    def _by_kernels(self, work: Pass, window: Window, run: Run) -> Iterator[Batch]:
+    def _by_kernels(self, work: Pass, window: Window, run: Run) -> Iterator[Chunk]:
         """One of FFCV's batches holds a job of several steps, so that Python's share is small."""
         kernels = self._kernels
         os_cache = self._options.os_cache
@@ -134,28 +166,31 @@ class FfcvBackend:
         recipe = Recipe(None, os_cache, _numba_can(torch.get_num_threads()), recompile=False)
         with closing(results(recipe, run)) as started:
             for _ in started:
-                yield from kernels.collect(work, pending)
+                yield kernels.collect(work, pending)
 
     def _by_operations(
         self, work: Pass, window: Window, run: Run, operations: Operations
-    ) -> Iterator[Batch]:
+    ) -> Iterator[Chunk]:
         _check_devices(operations, self._gpu)
         options = self._options
-        feed = self._feed
         recipe = Recipe(operations, options.os_cache, _numba_can(self._workers), options.recompile)
         with closing(results(recipe, run)) as images:
             for x, (job, _) in zip(images, window.jobs(1), strict=True):
                 _check_images(x, window.width)
-                x = x[: len(job.positions)]
-                labels = labels_of(job, work.data.take(job.positions))
-                if x.is_cuda:
-                    labels = feed.send(labels)
-                if feed.layout == torch.channels_last:
-                    x = feed.laid_out(x)
-                yield from split(job, x, list(labels), work.world)
+                # FFCV's thread has copied it out of its buffers, to the device.
+                block = Block(x[: len(job.positions)], keeps_layout=True)
+                yield Chunk(job, labels_of(job, work.data.take(job.positions)), block)
 
     def close(self) -> None:
         self._kernels.close()
+
+
+def _not_installed() -> str | None:
+    try:
+        load_ffcv()
+    except InputError as error:
+        return str(error).rstrip(".")
+    return None
 
 
 def _own_gpu(device: torch.device) -> torch.device | None:

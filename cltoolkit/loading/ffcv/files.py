@@ -5,16 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from cltoolkit.data.dataset import Dataset
 from cltoolkit.data.formats.beton import BetonImages
 from cltoolkit.data.formats.beton_format import RELEASED, STANDARD
+from cltoolkit.data.images.decoding import checked
 from cltoolkit.data.images.records import Reader
-from cltoolkit.data.source import ImageArray, Source
-from cltoolkit.data.store.reader import Store
-from cltoolkit.data.store.segments import PACK
-from cltoolkit.loading.readers import Readers, gathered_records
+from cltoolkit.data.source import Source
+from cltoolkit.data.store.reader import SelfStored, Store
+from cltoolkit.loading.readers import Readers
+from cltoolkit.loading.stores import OpenStores
 
 
 @dataclass(eq=False)
@@ -30,55 +29,52 @@ class BetonFile:
         return self.store.paths[0]
 
 
-class BetonFiles:
+class BetonFiles(Readers):
     """The `ffcv` backend's readers. A source that has no such file is read as `packed` reads it."""
 
-    def __init__(self, readers: Readers, has_operations: bool) -> None:
-        self._readers = readers
+    def __init__(self, stores: OpenStores, has_operations: bool) -> None:
+        super().__init__(stores, packs_user_code=True)
         self._has_operations = has_operations
         self._files: weakref.WeakKeyDictionary[Source, BetonFile] = weakref.WeakKeyDictionary()
-        self._obstacles: weakref.WeakKeyDictionary[Source, str | None] = weakref.WeakKeyDictionary()
+        self._reasons: weakref.WeakKeyDictionary[Source, str | None] = weakref.WeakKeyDictionary()
         self._in_segments: weakref.WeakSet[Source] = weakref.WeakSet()
 
-    def obstacle(self, data: Dataset) -> str | None:
-        """Why `data` is no view of one standard file, if it is not. This writes nothing."""
+    def why_no_loader(self, data: Dataset) -> str | None:
+        """Return why `data` is no part of one standard file, if it is not. This writes nothing."""
         if len(data.sources) != 1:
             return "the groups lie in several sources, and a Loader reads one file"
-        return self._obstacle(data.sources[0])
+        return self._why_no_file(data.sources[0])
 
     def file_of(self, source: Source) -> BetonFile:
         if source not in self._files:
             field = source.field if isinstance(source, BetonImages) else "image"
-            self._files[source] = BetonFile(self._readers.store(source, STANDARD), field)
+            self._files[source] = BetonFile(self._stores.store(source, STANDARD), field)
         return self._files[source]
 
-    def of(self, source: Source) -> Reader:
-        if self._obstacle(source) is None:
+    def reader_of(self, source: Source) -> Reader:
+        if self._why_no_file(source) is None:
             return self.file_of(source).store
-        return self._readers.of(source, RELEASED if source in self._in_segments else PACK)
+        if source in self._in_segments:
+            return self._stores.store(source, RELEASED)
+        return super().reader_of(source)
 
-    def store_of(self, source: Source) -> Store | None:
-        return self._files[source].store if source in self._files else None
+    def _why_no_file(self, source: Source) -> str | None:
+        if source not in self._reasons:
+            self._reasons[source] = self._find_reason(source)
+        return self._reasons[source]
 
-    def records(self, rows: Dataset) -> np.ndarray:
-        return gathered_records(rows, self.of)
-
-    def _obstacle(self, source: Source) -> str | None:
-        if source not in self._obstacles:
-            self._obstacles[source] = self._find_obstacle(source)
-        return self._obstacles[source]
-
-    def _find_obstacle(self, source: Source) -> str | None:
+    def _find_reason(self, source: Source) -> str | None:
         if isinstance(source, BetonImages):
             return None
-        if not len(source) or (source.reader is not None and not isinstance(source, ImageArray)):
+        packable = self._stores.packable(source)
+        if not len(source) or packable is None or isinstance(packable, SelfStored):
             return "the samples are read where they are"
-        if self._readers.is_transient(source):
+        if self._stores.is_transient(source):
             return "a lazy stream makes the data as it goes"
-        is_grey = source.stored(0, self._readers.encoding).channels != 3
-        segments = self._readers.folder(source, RELEASED)
+        is_grey = checked(packable[0].x, self._stores.encoding).channels != 3
+        segments = self._stores.folder(packable, RELEASED)
         # An upgrade must not write a large dataset a second time unasked.
-        is_written = self._readers.folder(source, STANDARD).exists()
+        is_written = self._stores.folder(packable, STANDARD).exists()
         is_unwritten = not self._has_operations and not is_written
         if segments.exists() and (is_grey or is_unwritten):
             self._in_segments.add(source)

@@ -50,6 +50,13 @@ class FfcvSetup:
     def has_operations(self) -> bool:
         return self.pipeline is not None or self.eval_pipeline is not None
 
+    def require_backend(self, backend: str) -> None:
+        if self.has_operations and backend not in ("ffcv", "prefer-ffcv"):
+            raise InputError(
+                f"The {backend} backend cannot run an FFCV pipeline. Use the ffcv backend, or give "
+                "a torchvision transform in its place."
+            )
+
     def operations(self, evaluation: bool) -> Operations | None:
         return self.eval_pipeline if evaluation else self.pipeline
 

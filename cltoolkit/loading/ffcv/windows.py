@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cltoolkit import distributed
+from cltoolkit.data.dataset import Dataset
 from cltoolkit.loading.batch import Job, Pass
 from cltoolkit.sampling.epoch import Draw
 
@@ -60,19 +61,19 @@ def windows(work: Pass, is_distributed: bool, lengthened: int = 1) -> Iterator[W
     while work.stop is None or start < work.stop:
         stop = start + steps if work.stop is None else min(start + steps, work.stop)
         firsts = work.first_rows(start, stop) % world
-        yield _window(job(start, stop), work.data.rows, firsts[:, None], rank, world)
+        yield _window(job(start, stop), work.data, firsts[:, None], rank, world)
         start = stop
 
 
-def _window(whole: Job, file_rows: np.ndarray, firsts: np.ndarray, rank: int, world: int) -> Window:
+def _window(whole: Job, data: Dataset, firsts: np.ndarray, rank: int, world: int) -> Window:
     draw = whole.draw
     group_ends = draw.local_counts.cumsum(1)  # [steps, groups]
     sizes = group_ends[:, -1:]
     width = max(-(-sizes.max() // world), 1)
     slots = np.arange(width * world)
     is_real = slots < sizes
-    indices = np.full(is_real.shape, file_rows[0], np.uint64)
-    indices[is_real] = file_rows[whole.positions]
+    indices = np.full(is_real.shape, data.take([0]).rows[0], np.uint64)
+    indices[is_real] = data.take(whole.positions).rows
     in_turn = slots - slots % world + (slots + firsts - rank) % world  # [steps, entries]
     indices = np.take_along_axis(indices, in_turn, 1)
     own_slots = in_turn[:, rank::world]

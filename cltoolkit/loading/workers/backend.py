@@ -1,19 +1,20 @@
 """The `torch` backend: one DataLoader for any dataset and any transform.
 
-Its workers hold no data of their own. Each order names its samples by file and offset, or by
-dataset and row, so the same workers serve every group, epoch and experience.
+Each request names its samples by source and row, so the same workers serve every group, epoch and
+experience, for as long as the user's objects stay as the workers have them.
 """
 
+import copy
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.util
 import signal
-import sys
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, nullcontext
+from collections.abc import Generator, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -22,188 +23,233 @@ import torch
 from torch.utils.data import DataLoader
 
 from cltoolkit.augment.pipelines import Pipelines
-from cltoolkit.augment.transforms import has_own_code, key_of_tensors
 from cltoolkit.base.console import log
 from cltoolkit.base.errors import STOP_SIGNALS, InputError
-from cltoolkit.data.convert import pil_sources
+from cltoolkit.base.options import LoaderOptions
+from cltoolkit.data import digests, fields
 from cltoolkit.data.dataset import Dataset
-from cltoolkit.data.formats.torch_datasets import TorchDataset
-from cltoolkit.data.images.forms import PilTicket
+from cltoolkit.data.formats.image_files import ImageFiles
 from cltoolkit.data.source import Source
-from cltoolkit.data.store.reader import Store
+from cltoolkit.data.user_code import inherited_files, isolation
+from cltoolkit.data.user_code.isolation import FORKS
 from cltoolkit.data.user_code.seeding import Generators, seeded
-from cltoolkit.loading.batch import Batch, Job, Pass, split
-from cltoolkit.loading.prefetcher import DeviceFeed
-from cltoolkit.loading.readers import Readers
+from cltoolkit.data.user_code.torch_dataset import TorchDataset
+from cltoolkit.loading.batch import Block, Chunk, Job, Pass, labels_of
+from cltoolkit.loading.packed import finished_on_device
+from cltoolkit.loading.stores import OpenStores, lies_in_files
 from cltoolkit.loading.tuning import Tuning
-from cltoolkit.loading.workers import inherited_files, transfer
-from cltoolkit.loading.workers.transfer import Parcel, Post
-from cltoolkit.loading.workers.worker import Delivery, Order, Row, Worker, tensors_in
-from cltoolkit.sampling.collate import without_rows
+from cltoolkit.loading.workers.row_transforms import load_kernels
+from cltoolkit.loading.workers.transfer import Reference, Registry, Sender, States
+from cltoolkit.loading.workers.worker import BatchRequest, BatchResult, Failure, Part, Worker
 
-_FORKS = sys.platform == "linux"
 _ZERO = np.zeros(1, np.int64)
+_TRIALS = 8
 
 
-class _Orders:
+class _Requests:
     """The DataLoader's sampler: whatever pass is running."""
 
-    current: Iterator[Order] = iter(())
+    current: Iterator[BatchRequest] = iter(())
 
-    def __iter__(self) -> Iterator[Order]:
+    def __iter__(self) -> Iterator[BatchRequest]:
         return self.current
 
 
 class TorchBackend:
+    name = "torch"
+
     def __init__(
-        self,
-        readers: Readers,
-        feed: DeviceFeed,
-        tuning: Tuning,
-        collate_fn: Callable[[list[Any]], Any] | None,
-        use_stores: bool,
+        self, stores: OpenStores, device: torch.device, tuning: Tuning, options: LoaderOptions
     ) -> None:
-        self._readers = readers
-        self._feed = feed
+        self._stores = stores
+        self._for_gpu = device.type == "cuda"
+        self._packs_files = options.backend != "torch"
         self.tuning = tuning
-        self._use_stores = use_stores
-        self._context = multiprocessing.get_context("fork" if _FORKS else "spawn")
-        self._worker = Worker(
-            collate_fn, feed.device.type == "cuda", self._context.RawValue("b", 0)
-        )
-        # At exit, multiprocessing ends its children with SIGTERM, which they otherwise ignore.
-        multiprocessing.util.Finalize(
-            self, setattr, (self._worker.closing, "value", 1), exitpriority=10
-        )
-        self._orders = _Orders()
-        self._post: Post | None = None
-        self._tried: weakref.WeakSet[Pipelines] = weakref.WeakSet()
+        self._registry = Registry()
+        self._states = States(with_contents=options.persistent_workers is None)
+        self._requests = _Requests()
+        self._sample_bytes: weakref.WeakKeyDictionary[Pipelines, int] = weakref.WeakKeyDictionary()
+        self._worker: Worker | None = None
+        self._sender: Sender | None = None
         self.dataloader: DataLoader[Any] | None = None
 
-    def batches(self, work: Pass) -> Iterator[Batch]:
+    def unsupported(self, data: Dataset, pipelines: Pipelines, evaluation: bool) -> None:
+        return None
+
+    def prepare(self, data: Dataset) -> None:
+        for source in data.sources:
+            if self._packs_files and lies_in_files(source):
+                self._stores.store(source)
+        for source in data.user_sources:
+            source.check(lambda source=source: _rows_of(source, data))  # type: ignore[misc]
+
+    def expect(self, data: Dataset) -> None:
+        """Let workers that start later inherit these datasets, so that they are never copied."""
+        for source in data.user_sources:
+            self._registry.add(source)
+
+    def chunks(self, work: Pass) -> Generator[Chunk, None, None]:
         if _has_lost_a_worker(getattr(self.dataloader, "_iterator", None)):
             self.close()
         unserved = work.jobs(1)
         while taken := (yield from self._serve(work, unserved)):
-            self.close()  # new workers inherit what these could not unpickle
+            self.close()
             unserved = chain(taken, unserved)
 
-    def _serve(self, work: Pass, unserved: Iterator[Job]) -> Generator[Batch, None, list[Job]]:
-        """Returns the jobs that it took and could not serve."""
-        sent = self._prepare(work)
+    def _serve(self, work: Pass, unserved: Iterator[Job]) -> Generator[Chunk, None, list[Job]]:
+        """Returns the jobs that it took, if they need new workers."""
+        readers = {source: self._reader_of(source) for source in work.data.sources}
+        sent = self._start(work, [work.pipelines, *(r for r in readers.values() if r is not None)])
+        references = {source: sent.get(reader) for source, reader in readers.items()}
         jobs: deque[tuple[Job, Dataset]] = deque()
 
-        def orders() -> Generator[Order, None, None]:
+        def requests() -> Generator[BatchRequest, None, None]:
             for job in unserved:
                 rows = work.data.take(job.positions)
                 jobs.append((job, rows))
-                if len(rows):
-                    yield self._order(work, rows, job.draw.key, job.draw.group, sent)
-                else:  # only for its shape
-                    yield self._order(work, work.data.take(_ZERO), _ZERO, _ZERO, sent)
+                keys, groups = job.draw.key, job.draw.group
+                if not len(rows):  # one row shows the shapes
+                    rows, keys, groups = work.data.take(_ZERO), _ZERO, _ZERO
+                parts = [_part(len(rows), references[own[0]], *own) for own in rows.by_source()]
+                yield self._request(rows, parts, keys, groups, sent[work.pipelines])
 
-        unsent = orders()
-        self._orders.current = unsent
+        unsent = requests()
+        self._requests.current = unsent
         try:
-            deliveries = self._iterate()
+            results = self._iterate()
             own = self._generators(work)
-            while (delivery := self._next(deliveries, own)) is not None:
-                if delivery.is_unopened and _FORKS:
-                    log.info(f"Restarting the workers: they cannot unpickle ({delivery.error}).")
+            while (result := self._next(results, own)) is not None:
+                if isinstance(result, Failure) and result.needs_new_workers and FORKS:
+                    log.info(f"Restarting the workers: {result.message}.")
                     return [job for job, _ in jobs]
-                yield from self._unpack(work, _checked(delivery), *jobs.popleft())
+                yield _chunk(_checked(result), *jobs.popleft(), work.pipelines)
             return []
         finally:
             unsent.close()
 
-    def open_stores(self, data: Dataset) -> None:
-        for source in data.sources:
-            if source.lies_in_files and self._use_stores:
-                self._readers.of(source)
-        if any(source.is_users_code for source in data.sources):
-            for source, where in data.by_source():
-                if isinstance(source, TorchDataset):
-                    source.check(data.rows[where])
+    def _reader_of(self, source: Source) -> Any:
+        """Return what workers read the source through, or None if they are sent its samples."""
+        store = self._stores.open_store(source)
+        if isinstance(source, TorchDataset):
+            return source
+        return store or (source if isinstance(source, ImageFiles) else None)
 
-    def _prepare(self, work: Pass) -> dict[Any, Parcel]:
-        """Make the DataLoader if there is none, and send what its workers lack."""
-        sources = [source for source in work.data.sources if source.is_users_code]
-        needed = [work.pipelines, *sources]
-        local = {value: Parcel(transfer.register(value), None) for value in needed}
-        for source in sources:
-            source.identity  # noqa: B018 (it reads the dataset, which must not follow the fork)
-        if self._post is not None and any(map(self._post.is_behind, needed)):
-            log.info("Restarting the workers: a dataset or transform has been changed.")
+    def _request(
+        self,
+        rows: Dataset,
+        parts: list[Part],
+        keys: np.ndarray,
+        groups: np.ndarray,
+        pipelines: Reference,
+    ) -> BatchRequest:
+        return BatchRequest(
+            parts=parts,
+            keys=keys,
+            groups=groups,
+            labels=rows.known_targets.tolist(),
+            tasks=rows.known_tasks.tolist(),
+            has_own_targets=rows.has_own_targets,
+            pipelines=pipelines,
+            alive=self._sender.alive() if self._sender else frozenset(),
+        )
+
+    def _start(self, work: Pass, needed: list[Any]) -> dict[Any, Reference]:
+        """Make the DataLoader if there is none that will do, and send what its workers lack."""
+        inherited = {value: self._registry.add(value) for value in needed}
+        in_process = not all(source.is_fork_safe for source in work.data.user_sources)
+        if self.dataloader is not None and self._is_outdated(needed, in_process):
             self.close()
-        if work.pipelines not in self._tried:
-            self._refuse_unseeded(work, local)
-            self._tried.add(work.pipelines)
+        if work.pipelines not in self._sample_bytes:
+            self._sample_bytes[work.pipelines] = self._try_one_sample(work)
         if self.dataloader is None:
-            # One sample is made here: that finds its size, and loads the kernels before the fork.
-            example = self._example(work, local)
-            sample_bytes = sum(
-                tensor.numel() * tensor.itemsize for tensor in tensors_in([example.x, example.y])
-            )
-            self.tuning = self.tuning.for_processes(sample_bytes * work.local_batch_size)
-            self.dataloader = self._make_dataloader()
-        if self.tuning.workers == 0 or (_FORKS and not self.tuning.persistent_workers):
-            return local
-        if self._post is None:
-            self._post = Post(inherits=_FORKS)
+            batch_bytes = self._sample_bytes[work.pipelines] * work.local_batch_size
+            self.tuning = self.tuning.for_processes(batch_bytes)
+            workers = 0 if in_process else self.tuning.workers
+            if workers and (self.tuning.persistent_workers or not FORKS):
+                self._sender = Sender(self._registry, self._states, inherits=FORKS)
+            if work.stop is not None and any(map(self._states.is_too_large, needed)):
+                workers = min(workers, max(work.stop - work.start, 1))  # they serve only this pass
+            self.dataloader = self._make_dataloader(replace(self.tuning, workers=workers))
+        if self._sender is None:
+            return inherited
         try:
-            return {value: self._post.send(value) for value in needed}
+            return {value: self._sender.send(value) for value in needed}
         except Exception as error:
-            if not _FORKS:
+            if not FORKS:
                 raise InputError(
                     f"A dataset or transform cannot be sent to workers ({error}). Set workers to 0."
                 ) from None
             log.info(f"Restarting the workers: a dataset or transform cannot be pickled ({error}).")
             self.close()
-            return self._prepare(work)
+            return self._start(work, needed)
 
-    def _example(self, work: Pass, local: dict[Any, Parcel]) -> Delivery:
-        """A batch of one, made in this process."""
+    def _is_outdated(self, needed: list[Any], in_process: bool) -> bool:
+        assert self.dataloader is not None
+        if self.dataloader.num_workers != (0 if in_process else self.tuning.workers):
+            return True
+        sender = self._sender
+        return sender is not None and any(
+            sender.has_sent(value) and self._states.has_changed(value) for value in needed
+        )
+
+    def _try_one_sample(self, work: Pass) -> int:
+        """Return a sample's size in a batch. Raise for a transform that cannot be seeded."""
+        pipelines = work.pipelines
         first = work.data.take(_ZERO)
-        source = first.sources[first.source_of[0]]
-        with ExitStack() as stack:
-            stack.enter_context(seeded(0, work.pipelines.generators))
-            if isinstance(source, TorchDataset):
-                stack.enter_context(source.borrowed())
-            return _checked(self._worker[self._order(work, first, _ZERO, _ZERO, local)])
+        ((source, _, (row,)),) = first.by_source()
+        store = self._stores.open_store(source) if lies_in_files(source) else None
+        sample = first.example_sample() if store is None else store[row]._replace(form=source._form)
+        load_kernels(sample, pipelines, self._stores.encoding)  # before the fork, for all workers
+        parts = [Part([0], [0], {0: sample}, None)]
+        request = self._request(first, parts, _ZERO, _ZERO, self._registry.add(pipelines))
+        worker = Worker(self._registry, self._stores.encoding, self._for_gpu, closing=None)
 
-    def _refuse_unseeded(self, work: Pass, local: dict[Any, Parcel]) -> None:
-        if has_own_code(work.pipelines.each[0].steps):
-            results = {key_of_tensors(self._example(work, local).x) for _ in range(8)}
-            if len(results) > 1:
-                raise InputError(
-                    "One sample comes out differently each time, so the transform or the dataset "
-                    "has a generator that cannot be seeded. Batches would differ with the number "
-                    "of workers or ranks, and after a resume. Draw from the global generators of "
-                    "torch, numpy or random, or from one that the transform keeps as an attribute."
-                )
+        def trial() -> tuple[int, int]:
+            results = []
+            with seeded(0, pipelines.generators):
+                for _ in range(_TRIALS if pipelines.has_own_code else 1):
+                    parts[0].source[0] = copy.deepcopy(sample)  # type: ignore[index]
+                    results.append(_checked(worker[request]))
+            size = sum(tensor.numel() * tensor.itemsize for tensor in fields.tensors_in(results[0]))
+            return size, len({digests.of_value(result.x) for result in results})
 
-    def _make_dataloader(self) -> DataLoader[Any]:
-        tuning = self.tuning
-        has_workers = self.tuning.workers > 0
+        size, outcomes = isolation.call(trial) if pipelines.has_own_code else trial()
+        if outcomes > 1:
+            raise InputError(
+                "One sample comes out differently each time, so the transform or the collate_fn "
+                "has a generator that cannot be seeded. Batches would differ with the number of "
+                "workers or ranks, and after a resume. Draw from the global generators of torch, "
+                "numpy or random, or from one that the transform keeps as an attribute."
+            )
+        return size
+
+    def _make_dataloader(self, tuning: Tuning) -> DataLoader[Any]:
+        has_workers = tuning.workers > 0
+        context = multiprocessing.get_context("fork" if FORKS else "spawn")
+        if self._worker is None:
+            closing = context.RawValue("b", 0)
+            self._worker = Worker(self._registry, self._stores.encoding, self._for_gpu, closing)
+            # At exit, multiprocessing ends its children with SIGTERM, which they otherwise ignore.
+            multiprocessing.util.Finalize(self, setattr, (closing, "value", 1), exitpriority=10)
         self._worker.closing.value = 0
         return DataLoader(
             self._worker,  # type: ignore[arg-type]
             batch_size=None,
-            sampler=self._orders,
+            sampler=self._requests,
             collate_fn=_unchanged,
             num_workers=tuning.workers,
-            pin_memory=self._feed.pin_memory,
+            pin_memory=tuning.pin_memory and has_workers,
             persistent_workers=tuning.persistent_workers and has_workers,
             prefetch_factor=tuning.prefetch if has_workers else None,
-            multiprocessing_context=self._context if has_workers else None,
+            multiprocessing_context=context if has_workers else None,
             worker_init_fn=self._worker.start,
             generator=torch.Generator(),  # or it would draw from the user's
         )
 
-    def _iterate(self) -> Iterator[Delivery]:
-        assert self.dataloader is not None
+    def _iterate(self) -> Iterator[BatchResult | Failure]:
+        assert self.dataloader is not None and self._worker is not None
         is_started = getattr(self.dataloader, "_iterator", None) is not None
-        if _FORKS and self.tuning.workers and not is_started:
+        if FORKS and self.dataloader.num_workers and not is_started:
             self._worker.open_files = inherited_files.open_files()
         # Workers inherit the mask, so no signal reaches one before it has set its handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -212,108 +258,76 @@ class TorchBackend:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def _generators(self, work: Pass) -> Generators:
-        """The datasets' and transforms' own, where they run in this process."""
-        holders = [] if self.tuning.workers else [work.pipelines, *work.data.sources]
+    def _generators(self, work: Pass) -> Generators | None:
+        """Return the datasets' and transforms' own, if they run in this process."""
+        if self.dataloader is not None and self.dataloader.num_workers:
+            return None
+        holders: list[Any] = [work.pipelines, *work.data.user_sources]
         return {
             f"{place}{path}": generator
             for place, holder in enumerate(holders)
-            for path, generator in getattr(holder, "generators", {}).items()
+            for path, generator in holder.generators.items()
         }
 
-    def _next(self, deliveries: Iterator[Delivery], own: Generators) -> Delivery | None:
+    def _next(self, results: Iterator[Any], own: Generators | None) -> BatchResult | Failure | None:
         # With no workers, the samples' seeds would land in this process's generators.
-        with seeded(0, own) if self.tuning.workers == 0 else nullcontext():
+        with nullcontext() if own is None else seeded(0, own):
             try:
-                return next(deliveries, None)
+                return next(results, None)
             except (OSError, EOFError) as error:  # a batch is fetched from the worker that made it
-                if _has_lost_a_worker(deliveries, patience=1):
+                if _has_lost_a_worker(results, timeout=1):
                     raise RuntimeError(
                         "A DataLoader worker has died. If memory ran out, lower loader.workers."
                     ) from error
                 raise
 
-    def _order(
-        self,
-        work: Pass,
-        rows: Dataset,
-        keys: np.ndarray,
-        groups: np.ndarray,
-        sent: dict[Any, Parcel],
-    ) -> Order:
-        samples: list[Any] = [None] * len(rows)
-        for source, where in rows.by_source():
-            store = self._readers.store_of(source)
-            places = np.arange(len(rows))[where].tolist()
-            as_pil = bool(work.pipelines.reason) and source in pil_sources
-            tickets: dict[int, Any] = {}  # the views of a stored image share one
-            for place, row in zip(places, rows.rows[where].tolist(), strict=True):
-                if row not in tickets or not source.lies_in_files or source.is_users_code:
-                    ticket = self._ticket(source, store, row, sent)
-                    tickets[row] = PilTicket(ticket) if as_pil else ticket
-                samples[place] = tickets[row]
-        return Order(
-            samples=samples,
-            keys=keys,
-            groups=groups,
-            targets=rows.known_targets.tolist(),
-            tasks=rows.known_tasks.tolist(),
-            pipelines=sent[work.pipelines],
-            alive=self._post.alive() if self._post else frozenset(),
-            has_own_targets=rows.has_own_targets,
-        )
-
-    def _ticket(
-        self, source: Source, store: Store | None, row: int, sent: dict[Any, Parcel]
-    ) -> Any:
-        if source.is_users_code:
-            return Row(sent[source], row)
-        if store is not None:
-            return store.ticket(row)
-        return source.ticket(row, self._readers.encoding)
-
-    def _unpack(self, work: Pass, delivery: Delivery, job: Job, rows: Dataset) -> Iterator[Batch]:
-        feed = self._feed
-        numbers = np.array((rows.ids, job.draw.group, job.draw.index))
-
-        def send() -> list[Any]:
-            x = feed.send(delivery.x)
-            y = feed.send(delivery.y)
-            task = feed.send(delivery.task)
-            table = feed.send(delivery.table)
-            x = feed.laid_out(x) if table is None else feed.finish(x, table, work.pipelines)
-            if not len(rows):
-                x, y, task = without_rows([x, y, task])
-            return [x, y, task, feed.send(numbers)]
-
-        x, y, task, sent_numbers = feed.beside_step(send)
-        return split(job, x, [y, task, *sent_numbers], work.world)
-
     def close(self) -> None:
-        self._worker.closing.value = 1
+        if self._worker is not None:
+            self._worker.closing.value = 1
         iterator = getattr(self.dataloader, "_iterator", None)
         if iterator is not None:  # torch has no public way to stop persistent workers
             iterator._shutdown_workers()
-        if self._post is not None:
-            self._post.close()
+        if self._sender is not None:
+            self._sender.close()
         self.dataloader = None
-        self._post = None
+        self._sender = None
 
 
 # The worker count is the user's, or has been fitted to the node already.
 warnings.filterwarnings("ignore", "This DataLoader will create")
 
 
-def _has_lost_a_worker(deliveries: Any, patience: float = 0) -> bool:
-    sentinels = [worker.sentinel for worker in getattr(deliveries, "_workers", [])]
-    return bool(sentinels and multiprocessing.connection.wait(sentinels, patience))
+def _rows_of(source: Source, data: Dataset) -> np.ndarray:
+    return next((rows for own, _, rows in data.by_source() if own is source), _ZERO[:0])
 
 
-def _unchanged(delivery: Any) -> Any:
-    return delivery
+def _part(
+    size: int, reference: Reference | None, source: Source, where: Any, rows: np.ndarray
+) -> Part:
+    own = rows.tolist()
+    samples = reference or {row: source[row] for row in dict.fromkeys(own)}
+    return Part(np.arange(size)[where].tolist(), own, samples, source._form)
 
 
-def _checked(delivery: Delivery) -> Delivery:
-    if delivery.error is not None:
-        raise InputError(delivery.error)
-    return delivery
+def _chunk(result: BatchResult, job: Job, rows: Dataset, pipelines: Pipelines) -> Chunk:
+    if not len(rows):
+        result = BatchResult(*(fields.take(column, slice(0)) for column in result))
+    labels = labels_of(job, rows, result.tasks.numpy())
+    if result.table is None:
+        return Chunk(job, labels, Block(result.x, result.y))
+    return Chunk(job, labels, finished_on_device(result.x, result.table, pipelines, result.y))
+
+
+def _has_lost_a_worker(results: Any, timeout: float = 0) -> bool:
+    sentinels = [worker.sentinel for worker in getattr(results, "_workers", [])]
+    return bool(sentinels and multiprocessing.connection.wait(sentinels, timeout))
+
+
+def _unchanged(result: Any) -> Any:
+    return result
+
+
+def _checked(result: BatchResult | Failure) -> BatchResult:
+    if isinstance(result, Failure):
+        raise InputError(result.message)
+    return result

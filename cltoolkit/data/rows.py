@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
-from cltoolkit.augment.transforms import as_tensor
 from cltoolkit.base.errors import InputError
 from cltoolkit.data.convert import as_dataset
 from cltoolkit.data.dataset import Dataset
 from cltoolkit.data.formats import hugging_face
-from cltoolkit.data.source import Labelling
+from cltoolkit.data.images.forms import as_tensor
+from cltoolkit.data.labels import Labels
+from cltoolkit.data.user_code import isolation
 
 
 def from_tensors(x: Any, y: Any) -> Dataset:
@@ -55,19 +55,19 @@ def from_rows(
     keys = [x] if isinstance(x, str) else list(x)
     if not keys:
         raise InputError('x is empty. Name the keys of the inputs, as in x=["input_ids"].')
-    labels = classes = None
+    labels = None
     if hugging_face.is_plain(dataset):
         _check_keys(dataset.features, keys, y, "The dataset")
-        labels, classes = hugging_face.labels_of(dataset, y)
+        labels = hugging_face.labels_of(dataset, y)
         if labels is not None and isinstance(x, str) and hugging_face.has_image_files(dataset, x):
-            source = hugging_face.ImageColumn(dataset, x, Labelling(labels, classes), grey)
-            return Dataset.of(source, labels, names=classes)
+            source = hugging_face.ImageColumn(dataset, x, labels, grey)
+            return Dataset.of(source, labels.values, names=labels.classes)
         dataset = dataset.select_columns(list({*keys, y}))  # or each row would decode the others
     if grey is not None:
         raise InputError("grey is for a Hugging Face column of images. Use a transform.")
-    rows = Rows(dataset, x if isinstance(x, str) else keys, y, labels, classes)
+    rows = Rows(dataset, x if isinstance(x, str) else keys, y, labels)
     if len(rows):
-        rows[0]  # a wrong key is refused now
+        isolation.call(lambda: rows[0] and None)  # a wrong key is refused now
     return as_dataset(rows)
 
 
@@ -79,14 +79,14 @@ class Rows:
         dataset: Any,
         x: str | list[str],
         y: str,
-        targets: np.ndarray | None,
-        classes: tuple[str, ...] | None,
+        labels: Labels | None,
     ) -> None:
         self.rows = dataset
         self.x = x
         self.y = y
-        self.targets = targets
-        self.classes = None if classes is None else list(classes)
+        self.targets = labels and labels.values
+        self.classes = list(labels.classes) if labels and labels.classes else None
+        self.fork_safe = getattr(dataset, "fork_safe", True)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -1,11 +1,11 @@
 """A collate function for ranks that get no rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import default_collate
+
+from cltoolkit.data import fields
 
 
 class EmptySafeCollate:
@@ -25,16 +25,4 @@ class EmptySafeCollate:
     def __call__(self, samples: list[Any]) -> Any:
         if samples:
             return self.collate_fn(samples)
-        return without_rows(self.collate_fn([self.dataset[0]]))
-
-
-def without_rows(batch: Any) -> Any:
-    """`batch`, with every tensor, array and list of strings in it cut to no rows."""
-    if isinstance(batch, torch.Tensor | np.ndarray):
-        return batch[:0]
-    if isinstance(batch, Mapping):
-        return {name: without_rows(value) for name, value in batch.items()}
-    if isinstance(batch, Sequence) and not isinstance(batch, str):
-        parts = [without_rows(part) for part in batch if not isinstance(part, str)]
-        return batch._make(parts) if hasattr(batch, "_make") else parts
-    return batch
+        return fields.take(self.collate_fn([self.dataset[0]]), slice(0))
