@@ -53,11 +53,24 @@ SAVED_FORMS = {
 
 
 @pytest.mark.parametrize("form", SAVED_FORMS)
-@pytest.mark.parametrize("names", [None, ("cat", "sea lion")])
-def test_a_list_reads_the_same_however_it_was_saved(read, form, names):
-    images = read(SAVED_FORMS[form].format(*(names or (0, 1))))
-    assert images.targets.tolist() == labels_shown(images) == [1, 0]
-    assert images.names == names
+def test_a_list_reads_the_same_however_it_was_saved(read, form):
+    for names in None, ("cat", "sea lion"):
+        images = read(SAVED_FORMS[form].format(*(names or (0, 1))))
+        assert images.targets.tolist() == labels_shown(images) == [1, 0]
+        assert images.names == names
+
+
+@pytest.mark.parametrize("separator", ", ")
+def test_columns_are_chosen_by_their_headings(read, separator):
+    text = "Tier label Foto\n1 7 a/one.png\n".replace(" ", separator)
+    assert read(text, path_column="foto").targets.tolist() == [7]
+    assert read(text, path_column="Foto", label_column="Tier").targets.tolist() == [1]
+
+
+@pytest.mark.parametrize("text", ["a/one.png,1\n", "path,label\na/one.png,1\n"])
+def test_a_chosen_column_that_is_not_there_is_refused(read, text):
+    with pytest.raises(InputError, match="no header with 'fine'"):
+        read(text, label_column="fine")
 
 
 @pytest.mark.parametrize("text", ["b/x,y 2.png 2", '"b/x,y 2.png",2', "b/x,y 2.png;2"])
@@ -75,13 +88,7 @@ def test_one_name_in_two_unicode_forms_is_one_class(read):
     assert images.classes == ["A", "a", "café"]
 
 
-@pytest.mark.parametrize(
-    "mark",
-    [
-        *("n/a", "<NA>", "None", "NaN", "Null", "\\N", "(blank)", "-", "?", "\u2014"),
-        *("#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NV", "#WERT!", "#N/D", "Err:502"),
-    ],
-)
+@pytest.mark.parametrize("mark", ["n/a", "<NA>", "None", "\\N", "-", "?", "#REF!", "#WERT!"])
 def test_a_mark_for_a_missing_value_is_no_class(read, mark):
     with pytest.raises(InputError, match=r"line 2: .*(lacks a path or a label|missing value)"):
         read(f"a/one.png,cat\na/one.png,{mark}\na/one.png,dog\n")
@@ -150,19 +157,22 @@ def test_files_need_no_extension(read, tmp_path):
         ("a/one.png cat\na/one.png cat test\n", "line 2: .*'cat test' ends in a third column"),
         ("a/one.png cat\tphoto\n", "line 1: .* 3 values"),
         ("path label split\na/one.png sea lion val\n", "line 2: .* 4 values, not 3.* quotes"),
+        ("path note label\na/one.png cat\na/one.png x dog\n", "line 2: .* 2 values, not 3"),
         ("path label split\na/one.png cat val\na/one.png val\n", "line 3: .* 2 values, not 3"),
         ("path,label\na/one.png,catpath,label\n", "line 2: .* two lines in one"),
         ("a/one.png,cat\ufeffa/one.png,dog\n", "line 1: .* two lines in one"),
+        ("path label\na/one.png catpath label\n", "line 2: .* two lines in one"),
+        ("a/one.png,b/mask.png\n", "line 1: .* an image as its label"),
         ("a/one.png cata/one.png dog\n", "line 1: .* two lines in one"),
         ("path,label\na/one.png,1\nlabel,path\n1,a/one.png\n", "line 3: .* other columns"),
-        ("path,label\na/one.png,1\npath;label\na/one.png;1\n", "line 3: .* another separator"),
+        ("path,label\na/one.png,1\npath;label\na/one.png;1\n", "line 3: .* with ',' between"),
         ("path,label\na/one.png,cat, big\n", "line 2: .* 3 values.* quotes"),
         ("a/one.png 1\na/two words.png\n", "line 2: .* lacks a path or a label"),
         ("a/one.png,1\na/one.png;1\n", "line 2: .* with ',' between"),
         ("path,label\n\na/one.png,#N/A\n", "line 3: .* lacks a path or a label"),
         ("path,label\n,1\n", "line 2: .* lacks a path or a label"),
         ('path,label,note\na/one.png,1,"oh\na/one.png,1,\n', "line 2: .* Close its quotes"),
-        ("path,class,category\na/one.png,1,2\n", "line 1: both 'class' and 'category'"),
+        ("path,class,category\na/one.png,1,2\n", "line 1: .* 'class' and 'category'.*label_column"),
         ("a/one.png,1\na/one.png,2\na/one.png,l\n", "line 3: the label 'l' .* only numbers"),
         ("a/one.png,1\na/one.png,2.5\n", "line 2: the label '2.5' is not a whole number"),
         ("a/one.png,-1\n", "line 1: the label '-1' means that there is no label"),

@@ -1,10 +1,9 @@
-"""Refuses the slips that people make when they type a list of labels."""
+"""Reject the typing mistakes that would add a class to a file list."""
 
 import re
 
 from cltoolkit.data.labels import Column, class_name, folded
-
-SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev", "eval"}
+from cltoolkit.data.split_names import SPLITS_IN_LISTS
 
 _BLANK_MARK = re.compile(r"[-\u2013\u2014?.]+")  # a class only in an alphabet
 _DOUBTFUL = {"na", "none", "nil", "missing", "undefined", "unlabeled", "unlabelled"}
@@ -14,7 +13,7 @@ _CLASS_OR_NONE = (
 
 
 def check_names(column: Column, is_spaced: bool) -> None:
-    """`is_spaced` says that only spaces end a column, and no header says how many there are."""
+    """Check the class names. `is_spaced` means that the list has only spaces, and no header."""
     labels = list(dict.fromkeys(column.values))
     _check_marks(column, labels)
     if is_spaced:
@@ -34,10 +33,10 @@ def _check_marks(column: Column, labels: list[str]) -> None:
 
 
 def _check_last_words(column: Column, labels: list[str]) -> None:
-    """A name may hold spaces, so a third column looks like the end of the label."""
+    """Reject a third column, which looks like the last word of a name with spaces."""
     remedy = "Save the list as CSV, or give it a header such as: path label split"
     ends = {label: re.split(r"[\s,;|]+", label)[1:][-1:] for label in labels}
-    splits = [label for label, end in ends.items() if end and end[0].lower() in SPLITS]
+    splits = [label for label, end in ends.items() if end and end[0].lower() in SPLITS_IN_LISTS]
     held_out = [label for label in splits if ends[label][0].lower() != "train"]
     # A freight train is a class, and so is a blood test.
     is_column = len(splits) == len(labels) or any(
