@@ -1,4 +1,4 @@
-"""What /proc/mounts says about the filesystem that a folder is on."""
+"""Detect filesystems whose locks are local to each node, from /proc/mounts."""
 
 import os
 import re
@@ -12,7 +12,7 @@ _BEEGFS_KEY = "tuneUseGlobalFileLocks"
 
 
 def node_local_locks(folder: Path) -> tuple[Path, str] | None:
-    """The mount point and its option, if locks in `folder` are granted on each node apart."""
+    """Return the mount point and its option, if locks in `folder` are local to each node."""
     if not MOUNTS.exists():
         return None
     mounted: dict[Path, tuple[bytes, list[str]]] = {}
@@ -32,7 +32,7 @@ def node_local_locks(folder: Path) -> tuple[Path, str] | None:
 
 
 def _beegfs_shares_locks(options: list[str]) -> bool:
-    """It does only if its client's config says so."""
+    """Return whether the BeeGFS client is configured for global locks."""
     named = dict(option.split("=", 1) for option in options if "=" in option)
     try:
         config = Path(named.get("cfgFile", _BEEGFS_CONFIG)).read_text(errors="replace")

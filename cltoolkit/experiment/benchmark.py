@@ -1,9 +1,10 @@
-"""The benchmark that a config describes."""
+"""Build the benchmark that a config describes."""
 
 from dataclasses import replace
 from typing import Any
 
 from cltoolkit import benchmarks
+from cltoolkit.base.dataset_table import DATASETS
 from cltoolkit.base.errors import InputError
 from cltoolkit.benchmarks import Benchmark
 from cltoolkit.benchmarks.benchmark import transforms_for
@@ -12,7 +13,7 @@ from cltoolkit.data.formats.shards import ShardReader
 from cltoolkit.data.published import registry
 from cltoolkit.data.published.shard_splits import find_splits
 from cltoolkit.data.remote.objects import is_url
-from cltoolkit.experiment import imports, named
+from cltoolkit.experiment import imports
 from cltoolkit.experiment.corpora import build_corpora, storage_of, token_files
 from cltoolkit.experiment.preprocessing import has_earlier_defaults
 from cltoolkit.experiment.schema import BenchmarkSection, Config, is_import_path
@@ -21,7 +22,13 @@ from cltoolkit.experiment.transforms import build_transforms
 _SCENARIO_KEYS = ("class_order", "renumber", "first_classes", "blur", "visits")
 _DATASET_KEYS = ("train_list", "test_list", "test_fraction", "grey", "skip_bad")
 _TRANSFORM_KEYS = ("eval_transform", "image_size", "pad", "normalize", "mean", "std")
-_PUBLISHED_STREAMS = (*named.CORE50, "domainnet-domains")
+# For a setting of `load`: its keys in a config, and what a dataset has that does not take it.
+_OPTIONAL_SETTINGS = {
+    "test_fraction": (("test_fraction", "split_seed"), "a fixed split"),
+    "nested": (("nested",), "its classes already"),
+    "train_list": (("train_list", "test_list"), "no lists"),
+    "grey": (("grey",), "its own channels"),
+}
 
 
 def build_benchmark(config: Config) -> Benchmark:
@@ -30,7 +37,8 @@ def build_benchmark(config: Config) -> Benchmark:
         unused = "scenario", "experiences", "transform", *_SCENARIO_KEYS, *_TRANSFORM_KEYS
         _refuse_unused(config, unused, "corpora of tokens")
         return _reshaped(build_corpora(config), section, config.seed)
-    if section.stream is not None or section.dataset in _PUBLISHED_STREAMS:
+    entry = DATASETS.get(section.dataset)
+    if section.stream is not None or (entry and entry.stream):
         _refuse_unused(config, ("scenario", "experiences", *_SCENARIO_KEYS), "its own experiences")
         benchmark = _own_experiences(config)
     else:
@@ -72,13 +80,10 @@ def check_remote_data(config: Config) -> bool:
         for key in "corpora", "test_corpora":
             token_files(config, key)
         return True
-    if (
-        section.stream is None
-        and section.dataset in registry.SHARD_FORMATS
-        and is_url(section.root)
-    ):
+    entry = DATASETS.get(section.dataset)
+    if section.stream is None and entry and entry.is_sharded and is_url(section.root):
         registry.check_arguments(section.dataset, section.args)
-        shard_format = registry.SHARD_FORMATS[section.dataset](**section.args)
+        shard_format = registry.reader_of(section.dataset)(**section.args)
         find_splits(str(section.root), ShardReader(shard_format, 3, False, storage_of(config)))
         return True
     return False
@@ -116,7 +121,8 @@ def _own_experiences(config: Config) -> Benchmark:
     section = config.benchmark
     if section.stream is not None:
         return _users_stream(config, section.stream)
-    return _core50(config) if section.dataset in named.CORE50 else _domainnet_domains(config)
+    builders = {"core50": _core50, "domainnet": _domainnet_domains}
+    return builders[str(DATASETS[section.dataset].stream)](config)
 
 
 def _users_part(config: Config, path: str, key: str) -> Any:
@@ -141,7 +147,7 @@ def _users_stream(config: Config, path: str) -> Benchmark:
 def _core50(config: Config) -> Benchmark:
     section = config.benchmark
     assert section.root is not None
-    scenario = section.dataset.removeprefix("core50-")
+    scenario = DATASETS[section.dataset].presets["scenario"]
     batches, test = published.core50(
         section.root,
         scenario,
@@ -171,7 +177,7 @@ def _domainnet_domains(config: Config) -> Benchmark:
 
 
 def _split_seed(config: Config) -> int:
-    """Not the run's seed, or tuning with one seed would see the test images of another."""
+    """Return the split's seed. With the run's, tuning would see another seed's test images."""
     if config.benchmark.split_seed is not None:
         return config.benchmark.split_seed
     return config.seed if has_earlier_defaults(config) else 0
@@ -185,16 +191,12 @@ def _splits(config: Config) -> tuple[Any, Any]:
         if not isinstance(made, tuple | list) or len(made) != 2:
             raise InputError(f"benchmark.dataset is {name}, which must return (train, test).")
         return made[0], made[1]
-    if name not in ("image-folder", "store"):
-        _refuse_unused(config, ("test_fraction", "split_seed", "nested"), "a fixed split")
-    if name == "store":
-        _refuse_unused(config, ("nested",), "its classes already")
-    if name != "file-list":
-        _refuse_unused(config, ("train_list", "test_list"), "no lists")
-    if name not in ("image-folder", "file-list", "tar", "parquet"):
-        _refuse_unused(config, ("grey",), "its own channels")
+    entry = DATASETS[name]
+    for setting, (keys, has) in _OPTIONAL_SETTINGS.items():
+        if setting not in entry.settings:
+            _refuse_unused(config, keys, has)
     args = section.args
-    if name in registry.ARGUMENTS:
+    if entry.arguments:
         registry.check_arguments(name, args)
     else:
         _refuse_unused(config, ("args",), "no arguments")

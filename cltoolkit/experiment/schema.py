@@ -1,4 +1,4 @@
-"""What a config may hold. With every key at its default, it is the reference experiment."""
+"""Define a config's keys. Their defaults describe the reference experiment."""
 
 import re
 from collections.abc import Collection
@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from cltoolkit.base.dataset_table import DATASETS
 from cltoolkit.base.errors import suggestion
+from cltoolkit.base.names import match_name
 from cltoolkit.base.options import (
     CheckpointOptions,
     Count,
@@ -31,17 +33,13 @@ def is_import_path(name: Any) -> bool:
 
 
 def _one_of(choices: Collection[str], or_else: str | None = None) -> BeforeValidator:
-    """Accepts a name in any letter case and with any separators, or a match for `or_else`."""
-
-    def letters(name: str) -> str:
-        return re.sub(r"[-_ ]", "", name.lower()).replace("++", "pp")
+    """Accept a name in any letter case and with any separators, or a match for `or_else`."""
 
     def check(value: Any) -> Any:
         if not isinstance(value, str) or (or_else and re.match(or_else, value)):
             return value
-        for choice in choices:
-            if letters(choice) == letters(value):
-                return choice
+        if (choice := match_name(value, choices)) is not None:
+            return choice
         other = " Or give your own, as module:name." if or_else else ""
         if choices is named.MODELS:
             other = (
@@ -85,7 +83,7 @@ SCHEDULERS = (
 
 class BenchmarkSection(Section):
     name: Annotated[str | None, _one_of(named.BENCHMARKS)] = None
-    dataset: Annotated[str, _one_of(named.DATASETS, ".+:")] = "fashion-mnist-sample"
+    dataset: Annotated[str, _one_of(DATASETS, ".+:")] = "fashion-mnist-sample"
     stream: ImportPath | None = None
     args: dict[str, Any] = Field(default_factory=dict)
     root: PathText | None = None
@@ -133,15 +131,7 @@ class BenchmarkSection(Section):
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
         self._check_corpora()
-        usual = named.DATASETS.get(self.dataset)
-        if self.stream is None and usual and usual.needs_root and self.root is None:
-            raise ValueError(f"{self.dataset} reads your files. Set benchmark.root to its folder.")
-        if self.dataset == "fashion-mnist-sample" and self.root and self.stream is None:
-            raise ValueError(
-                "root is set, but dataset is the embedded sample. Set benchmark.dataset."
-            )
-        if self.dataset == "file-list" and not (self.train_list and self.test_list):
-            raise ValueError("file-list needs benchmark.train_list and benchmark.test_list.")
+        self._check_dataset()
         if (self.mean is None) != (self.std is None):
             raise ValueError("set both benchmark.mean and benchmark.std, or neither.")
         if self.validation_as_test and not self.validation:
@@ -149,6 +139,20 @@ class BenchmarkSection(Section):
         if self.online and self.data_incremental:
             raise ValueError("set online or data_incremental, not both.")
         return self
+
+    def _check_dataset(self) -> None:
+        entry = DATASETS.get(self.dataset)
+        if entry is None or self.stream is not None:
+            return
+        if self.root is None and "root" in entry.required:
+            raise ValueError(f"{self.dataset} reads your files. Set benchmark.root to its folder.")
+        if self.root and "root" not in entry.settings:
+            raise ValueError(
+                "root is set, but dataset is the embedded sample. Set benchmark.dataset."
+            )
+        if any(getattr(self, key) is None for key in entry.required):
+            keys = " and ".join(f"benchmark.{key}" for key in entry.required)
+            raise ValueError(f"{self.dataset} needs {keys}.")
 
     def _check_corpora(self) -> None:
         if self.corpora is None:
@@ -164,7 +168,7 @@ class BenchmarkSection(Section):
 
 
 class Part(Section):
-    """Something chosen by name. The keys of a user's own that we do not know go into `args`."""
+    """Describe a part chosen by name. For a user's own part, unknown keys go into `args`."""
 
     args: dict[str, Any] = Field(default_factory=dict)
 

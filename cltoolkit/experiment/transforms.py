@@ -1,4 +1,4 @@
-"""The transforms that a config describes."""
+"""Build the transforms that a config describes."""
 
 import inspect
 from typing import Any
@@ -7,9 +7,10 @@ import torch
 from torchvision.transforms import v2
 
 from cltoolkit.augment.transforms import CENTER_CROP_SHARE, Transform, run_on_first, steps_of
+from cltoolkit.base.dataset_table import DATASETS, OWN_IMAGES
 from cltoolkit.base.errors import InputError
 from cltoolkit.data.dataset import Dataset
-from cltoolkit.experiment import imports, named
+from cltoolkit.experiment import imports
 from cltoolkit.experiment.preprocessing import has_earlier_defaults, models_preprocessing
 from cltoolkit.experiment.schema import Config
 
@@ -17,19 +18,19 @@ from cltoolkit.experiment.schema import Config
 def build_transforms(
     config: Config, examples: Dataset
 ) -> tuple[Transform | None, Transform | None]:
-    """For training, and for evaluation. The second is None where it is to be derived."""
+    """Build the training and evaluation transforms. The second is None if it is to be derived."""
     section = config.benchmark
     for_evaluation = _imported(section.eval_transform, "benchmark.eval_transform")
     if section.transform is not None:
         if config.train.augment:
             raise InputError("train.augment and benchmark.transform are both set. Keep one.")
         return _imported(section.transform, "benchmark.transform"), for_evaluation
-    usual = named.DATASETS.get(section.dataset) if section.stream is None else None
+    entry = DATASETS.get(section.dataset) if section.stream is None else None
+    usual = entry.transforms if entry else None
     augment = (
         config.train.augment if config.train.augment is not None else usual.augment if usual else ()
     )
-    is_own = usual is not None and section.dataset in named.OWN_LAYOUTS
-    if config.train.augment is None and is_own and has_earlier_defaults(config):
+    if config.train.augment is None and usual is OWN_IMAGES and has_earlier_defaults(config):
         augment = (*augment, "flip")
     pretrained = models_preprocessing(config)
     side = section.image_size or (pretrained and pretrained.side) or (usual and usual.image_size)
@@ -81,7 +82,7 @@ def build_transforms(
 
 
 def shape_after(transform: Transform | None, examples: Dataset) -> tuple[int, ...]:
-    """The shape of one sample as the model gets it."""
+    """Return the shape of one sample as the model gets it."""
     return tuple(getattr(run_on_first(steps_of(transform), examples), "shape", ()))
 
 
@@ -90,7 +91,7 @@ def _for_channels(values: Any, channels: int) -> list[float]:
 
 
 def _imported(path: str | None, key: str) -> Any:
-    """A transform, or what a class or a function of no arguments makes."""
+    """Import a transform. Call it first if it is a class or a function of no arguments."""
     found = None if path is None else imports.load(path, key)
     is_maker = inspect.isclass(found) or (
         inspect.isfunction(found) and not inspect.signature(found).parameters

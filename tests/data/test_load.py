@@ -1,13 +1,14 @@
 """`cl.data.load`, and the configs that go through it."""
 
+import inspect
 import shutil
 
 import pytest
 from torchvision.transforms import v2
 
 import cltoolkit as cl
+from cltoolkit.base.dataset_table import DATASETS
 from cltoolkit.data.published import registry
-from cltoolkit.experiment import named
 from cltoolkit.experiment.benchmark import build_benchmark
 from cltoolkit.experiment.config import load_config
 from tests.data.shard_files import CLASSES, jpegs, write_folders, write_parquet, write_tar
@@ -26,8 +27,15 @@ def pack(images):
     in_order(images, transform=v2.Resize((8, 8)))
 
 
-def test_load_knows_the_names_that_configs_do():
-    assert set(registry.NAMES) == set(named.DATASETS)
+@pytest.mark.parametrize("name", DATASETS)
+def test_each_reader_takes_what_its_entry_lists(name):
+    entry = DATASETS[name]
+    assert {*entry.required} <= {*entry.settings} <= {*inspect.signature(cl.data.load).parameters}
+    keys = entry.arguments if entry.is_sharded else (*entry.settings, *entry.arguments)
+    inspect.signature(registry.reader_of(name)).bind(**dict.fromkeys(keys) | entry.presets)
+
+
+def test_a_name_is_found_in_any_letter_case_and_with_any_separators():
     assert [len(split) for split in cl.data.load("Fashion_MNIST sample")] == [5000, 1000]
 
 
@@ -100,6 +108,18 @@ def test_a_config_names_the_fields_in_its_args(tmp_path):
         benchmark_of(tmp_path, "parquet", tmp_path, 'args = {label = "fine"}')
     with pytest.raises(cl.InputError, match=r"no argument 'labels'. Did you mean label"):
         benchmark_of(tmp_path, "parquet", tmp_path, 'args = {labels = "fine"}')
+
+
+def test_a_config_names_the_columns_of_its_lists_in_its_args(tmp_path):
+    root = write_folders(tmp_path / "photos", jpegs(6))
+    lists = {split: tmp_path / f"{split}.csv" for split in ("train", "test")}
+    for start, path in enumerate(lists.values()):
+        rows = [f"all,{one.parent.name},{one}\n" for one in sorted(root.glob("*/*"))[start::2]]
+        path.write_text("label,Tier,Foto\n" + "".join(rows))
+    keys = "".join(f'{split}_list = "{path}"\n' for split, path in lists.items())
+    args = 'args = {path_column = "Foto", label_column = "Tier"}'
+    stream = benchmark_of(tmp_path, "file-list", root, keys + args).stream
+    assert [(len(one.train), len(one.test)) for one in stream] == [(1, 1)] * 3
 
 
 def test_one_store_is_split_as_its_folder_was(tmp_path, cache):

@@ -59,7 +59,7 @@ def config(*words):
 @pytest.mark.parametrize("name", named.BENCHMARKS)
 def test_a_named_benchmark_trains_from_its_published_layout(tmp_path, name):
     dataset, root = named.BENCHMARKS[name]["dataset"], tmp_path / "data"
-    if dataset in named.CORE50:
+    if dataset.startswith("core50-"):
         layouts.write_core50(root, dataset.removeprefix("core50-"))
     else:
         LAYOUTS[dataset](root)

@@ -1,4 +1,4 @@
-"""A user's own `.beton` file, read in place."""
+"""Read a user's own `.beton` file in place."""
 
 import os
 from functools import cached_property
@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cltoolkit.base import files
-from cltoolkit.base.errors import InputError
+from cltoolkit.base.errors import InputError, explained
 from cltoolkit.base.keys import key_of
 from cltoolkit.data.dataset import Dataset
 from cltoolkit.data.digests import file_digest
@@ -25,11 +25,12 @@ from cltoolkit.data.images.records import (
     WIDTH,
 )
 from cltoolkit.data.labels import as_labels
+from cltoolkit.data.locations import Location
 from cltoolkit.data.store.reader import SelfStored, Store
 
 
 class BetonImages(SelfStored):
-    """A user's `.beton` file. It is its own store."""
+    """Serve the images of a user's `.beton` file, which needs no packing."""
 
     def __init__(self, path: Path, table: np.ndarray, field: str) -> None:
         super().__init__(Store([path], table))
@@ -44,7 +45,7 @@ class BetonImages(SelfStored):
 
 
 def from_beton(path: str | os.PathLike[str], image: str = "image", label: str = "label") -> Dataset:
-    """A dataset from one of FFCV's `.beton` files, read in place. FFCV must be installed.
+    """Read a dataset in place from one of FFCV's `.beton` files. FFCV must be installed.
 
     Args:
         path: The file.
@@ -53,12 +54,13 @@ def from_beton(path: str | os.PathLike[str], image: str = "image", label: str = 
     """
     fields = load_ffcv().fields
     path = files.expand(path)
-    try:
-        reader = open_file(path)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not a whole .beton file: {error}. Write it again.") from None
+    with explained(f"{path} cannot be read", "Check the path."):
+        try:
+            reader = open_file(path)
+        except ValueError as error:
+            raise InputError(
+                f"{path} is not a whole .beton file: {error}. Write it again."
+            ) from None
     columns = {}
     for name, kind in ((image, fields.RGBImageField), (label, fields.IntField)):
         if not isinstance(reader.handlers.get(name), kind):
@@ -80,3 +82,10 @@ def from_beton(path: str | os.PathLike[str], image: str = "image", label: str = 
     table[:, CHANNELS] = 3
     table[:, KIND] = np.where(pictures["mode"] == JPEG_MODE, FOREIGN_JPEG, RAW)
     return Dataset.of(BetonImages(path, table, image), as_labels(columns[label], len(table)))
+
+
+def beton_splits(root: Location) -> tuple[Dataset, Dataset]:
+    """Read `train.beton` in `root`, and `test.beton` or else `val.beton`."""
+    folder = files.expand(root)
+    held_out = "test.beton" if (folder / "test.beton").exists() else "val.beton"
+    return from_beton(folder / "train.beton"), from_beton(folder / held_out)

@@ -1,4 +1,4 @@
-"""`from_store`: a packed store as a dataset, with no need of the files that it was packed from."""
+"""Read a packed store as a dataset, without the files that it was packed from."""
 
 import os
 from pathlib import Path
@@ -20,7 +20,7 @@ _REMEDY = "Restore it from a copy, or pack the store again from its source files
 
 
 class StoredImages(SelfStored):
-    """It has the ids and digests of its original, so a run can move from one to it."""
+    """Serve a store's images with the ids and digests of their files, so a run resumes on it."""
 
     def __init__(self, manifest: Manifest) -> None:
         super().__init__(manifest.store())
@@ -60,7 +60,7 @@ class StoredImages(SelfStored):
 
 
 def from_store(path: str | os.PathLike[str], *, check: bool = False) -> Dataset:
-    """A dataset from a store, which is what a loader or `cltoolkit pack` makes of image files.
+    """Read a dataset from a store, which a loader or `cltoolkit pack` makes of image files.
 
     It has their labels and class names. The files themselves need no longer exist.
 
@@ -90,7 +90,7 @@ def from_store(path: str | os.PathLike[str], *, check: bool = False) -> Dataset:
 
 
 def _fullest_manifest(folder: Path) -> Manifest:
-    """The newest manifest that has the files of all others: never what a purge has left."""
+    """Read the newest manifest that lists all files, so that deleted ones stay available."""
     manifests = [
         Manifest(path, *checksummed.read(path)) for path in reversed(manifest_paths(folder))
     ]
@@ -122,7 +122,7 @@ def _fullest_manifest(folder: Path) -> Manifest:
 
 
 def _is_labelled_otherwise(manifest: Manifest, other: Manifest) -> bool:
-    """Whether two manifests of the same files differ in a file's label, or in the class names."""
+    """Return whether two manifests of the same files differ in a label or a class name."""
     if len(manifest) != len(other) or not all("labels" in one.arrays for one in (manifest, other)):
         return False
     first, second = (

@@ -1,4 +1,4 @@
-"""From text or JSON Lines files to one `.npy` file of tokens."""
+"""Tokenise text or JSON Lines files into one `.npy` file of tokens."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple, TextIO
 import numpy as np
 
 from cltoolkit.base import files, heartbeat
-from cltoolkit.base.errors import InputError
+from cltoolkit.base.errors import InputError, explained
 from cltoolkit.base.keys import key_of
 
 SUFFIXES = (".txt", ".jsonl", ".ndjson")
@@ -46,7 +46,7 @@ def load_tokenizer(name: str) -> Any:
 
 
 def cached(paths: Sequence[Path], tokenizer: Any, field: str, cache: Path) -> Path:
-    """The tokens of `paths`, made once for each state of the files and each tokenizer."""
+    """Tokenise `paths` into the cache, once for each version of the files and each tokenizer."""
     stamps = []
     for path in paths:
         stat = _stat(path)
@@ -63,7 +63,7 @@ def cached(paths: Sequence[Path], tokenizer: Any, field: str, cache: Path) -> Pa
 
 
 def write_tokens(paths: Sequence[Path], tokenizer: Any, field: str, output: Path) -> int:
-    """A text file is one document, and so is a JSON line. Each ends in the end-of-text token."""
+    """Write the tokens, with the end-of-text token after each text file and each JSON line."""
     for path in paths:
         _stat(path)
     dtype = np.dtype(np.uint16 if len(tokenizer) <= 2**16 else np.uint32)
@@ -102,10 +102,8 @@ def _write_header(file: BinaryIO, dtype: np.dtype, count: int) -> None:
 def _stat(path: Path) -> os.stat_result:
     if not is_text(path):
         raise InputError(f"{path} is not text. Give files that end in {', '.join(SUFFIXES)}.")
-    try:
+    with explained(f"{path} cannot be read", "Check the path."):
         return path.stat()
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
 
 
 def _pieces(path: Path, field: str) -> Iterator[_Piece]:

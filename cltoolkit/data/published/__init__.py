@@ -1,4 +1,4 @@
-"""Readers for datasets in the layouts that their makers publish. Each returns (train, test)."""
+"""Read datasets in the layouts that their authors publish. Each reader returns (train, test)."""
 
 from cltoolkit.data.published.cifar import cifar10, cifar100
 from cltoolkit.data.published.core50_lists import core50

@@ -1,4 +1,4 @@
-"""CIFAR-10 and CIFAR-100 (Krizhevsky, Nair and Hinton), from their "python version"."""
+"""Read CIFAR-10 and CIFAR-100 (Krizhevsky, Nair and Hinton), from their "python version"."""
 
 import io
 import pickle
@@ -51,14 +51,14 @@ _CIFAR100 = _Layout(
 def cifar10(
     root: Location | None = None, cache_dir: Location | None = None
 ) -> tuple[Dataset, Dataset]:
-    """CIFAR-10, from `root` or else downloaded into `cache_dir`."""
+    """Read CIFAR-10 from `root`, or else download it into `cache_dir`."""
     return _read_set(_CIFAR10, root, cache_dir)
 
 
 def cifar100(
     root: Location | None = None, cache_dir: Location | None = None
 ) -> tuple[Dataset, Dataset]:
-    """CIFAR-100 with its 100 fine labels, from `root` or else downloaded into `cache_dir`."""
+    """Read CIFAR-100 with its fine labels from `root`, or else download it into `cache_dir`."""
     return _read_set(_CIFAR100, root, cache_dir)
 
 
@@ -90,7 +90,7 @@ def _read_set(
 
 
 def _read_files(folder: Path, layout: _Layout) -> tuple[Path, dict[str, bytes]]:
-    """The folder or archive that holds the set, and the bytes of those files that it has."""
+    """Return the dataset's folder or archive, and the bytes of the wanted files in it."""
     wanted = {*layout.train, layout.test, layout.meta}
     places = (folder / layout.folder, folder / layout.archive)
     place = next((place for place in places if place.exists()), folder)
@@ -112,7 +112,7 @@ def _read_files(folder: Path, layout: _Layout) -> tuple[Path, dict[str, bytes]]:
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """Builds plain values and numpy arrays. A stock unpickler runs whatever a file names."""
+    """Unpickle only plain values and numpy arrays. The stock unpickler runs arbitrary code."""
 
     ALLOWED = (
         ("numpy", "dtype"),

@@ -1,12 +1,13 @@
-"""CORe50 (Lomonaco and Maltoni), from its images and the file lists of its scenarios."""
+"""Read CORe50 (Lomonaco and Maltoni), from its images and the file lists of its scenarios."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from cltoolkit.base.errors import InputError, suggestion, whole_number
+from cltoolkit.data.convert import concat
 from cltoolkit.data.dataset import Dataset
 from cltoolkit.data.formats.file_lists import file_list
 from cltoolkit.data.formats.image_files import ImageFiles
@@ -41,7 +42,7 @@ def core50(
     skip_bad: bool = False,
     cache_dir: Location | None = None,
 ) -> tuple[list[Callable[[], Dataset]], Dataset]:
-    """A builder for each training batch of `scenario`, in the order of `run`, and the test set.
+    """Return a builder for each training batch, in the order of `run`, and the test set.
 
     A batch's list is read when its builder is called. Labels are the lists' own, of 50 objects.
     """
@@ -61,8 +62,14 @@ def core50(
     return [partial(_batch, read, path, names) for path in batch_lists], replace(test, names=names)
 
 
+def core50_splits(root: Location, scenario: str, **options: Any) -> tuple[Dataset, Dataset]:
+    """Read all training batches as one dataset, and the test set. `options` are `core50`'s."""
+    batches, test = core50(root, scenario, **options)
+    return concat(build() for build in batches), test
+
+
 def _lists(folder: Path, scenario: str, run: int) -> list[Path]:
-    """The training lists and then the test list. One that is missing shows now, not mid-run."""
+    """Find the training lists and then the test list, so that a missing one raises at once."""
     archive, name, batches = _SCENARIOS[scenario]
     places = [folder / archive / name / f"run{run}", folder / name / f"run{run}"]
     place = next((place for place in places if place.is_dir()), None)
@@ -77,7 +84,7 @@ def _lists(folder: Path, scenario: str, run: int) -> list[Path]:
 
 
 def _object_names(test: Dataset) -> tuple[str, ...]:
-    """Each label's object, from its paths: NC numbers the objects in the order of their arrival."""
+    """Name each label's object from its paths, since NC numbers objects as they arrive."""
     source = cast(ImageFiles, test.sources[0])
     names = test.classes
     for label, where in grouped(test.targets):

@@ -1,4 +1,4 @@
-"""CUB-200-2011 (Wah et al.), from its images and the tables that describe them by id."""
+"""Read CUB-200-2011 (Wah et al.), from its images and the tables that describe them by id."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -27,7 +27,7 @@ class _Row(NamedTuple):
 def cub200(
     root: Location, *, skip_bad: bool = False, cache_dir: Location | None = None
 ) -> tuple[Dataset, Dataset]:
-    """The makers' split. Labels follow classes.txt, but start at 0 where its ids start at 1."""
+    """Read the official split. Labels follow classes.txt, but count from 0 and not from 1."""
     folder = inner_or_own(given(root, "CUB-200-2011"), _FOLDER)
     for part in _PARTS:
         if not (folder / part).exists():
@@ -60,7 +60,7 @@ def cub200(
 
 
 def _table(path: Path) -> dict[str, _Row]:
-    """Lines of an id and a value, by id."""
+    """Read lines of an id and a value into a dict by id."""
     rows = {}
     for number, line in enumerate(read_text(path).splitlines(), 1):
         words = line.strip().split(maxsplit=1)
@@ -77,7 +77,7 @@ def _table(path: Path) -> dict[str, _Row]:
 def _column(
     path: Path, image_ids: Collection[str], allowed: Collection[str], expected: str
 ) -> dict[str, str]:
-    """A table with one of the `allowed` values for each image, and for no other."""
+    """Read a table with one of the `allowed` values for each image, and for no other."""
     rows = _table(path)
     if unmatched := rows.keys() ^ set(image_ids):
         raise InputError(

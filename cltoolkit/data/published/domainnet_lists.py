@@ -1,4 +1,4 @@
-"""DomainNet (Peng et al.), from the images and the two file lists of each of its six domains."""
+"""Read DomainNet (Peng et al.), from the images and file lists of its six domains."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ _REMEDY = "Take all twelve lists from one version of DomainNet."
 def domainnet(
     root: Location, *, skip_bad: bool = False, cache_dir: Location | None = None
 ) -> tuple[Dataset, Dataset]:
-    """All six domains together."""
+    """Read all six domains together."""
     trains, tests = domainnet_by_domain(root, skip_bad=skip_bad, cache_dir=cache_dir)
     return join(trains), join(tests)
 
@@ -27,7 +27,7 @@ def domainnet(
 def domainnet_by_domain(
     root: Location, *, skip_bad: bool = False, cache_dir: Location | None = None
 ) -> tuple[list[Dataset], list[Dataset]]:
-    """The training sets and the test sets of the domains, in alphabetical order.
+    """Read the training sets and the test sets of the domains, in alphabetical order.
 
     Labels are the lists' own. Numbering each domain's folders would give others: the lists do not
     sort capitals first, and painting_train.txt has no t-shirt.
@@ -58,7 +58,7 @@ def _find_list(folder: Path, domain: str, split: str) -> Path:
 
 
 def _class_names(listed: dict[Path, Dataset]) -> tuple[str, ...]:
-    """Each label's class folder, from all of the lists, since one list may lack a class."""
+    """Name each label by its class folder. Use all lists, since one list may lack a class."""
     found: dict[int, tuple[str, Path]] = {}
     for path, images in listed.items():
         source = cast(ImageFiles, images.sources[0])

@@ -1,4 +1,4 @@
-"""MNIST and Fashion-MNIST, from their four IDX files."""
+"""Read MNIST and Fashion-MNIST from their four IDX files."""
 
 import gzip
 import math
@@ -34,19 +34,19 @@ _REMEDY = "Copy it again or, if it is in the cache, delete its folder."
 def mnist(
     root: Location | None = None, cache_dir: Location | None = None
 ) -> tuple[Dataset, Dataset]:
-    """MNIST (LeCun, Cortes and Burges), from `root` or else downloaded into `cache_dir`."""
+    """Read MNIST (LeCun, Cortes and Burges) from `root`, or else download it into `cache_dir`."""
     return _read_set("MNIST", root, cache_dir)
 
 
 def fashion_mnist(
     root: Location | None = None, cache_dir: Location | None = None
 ) -> tuple[Dataset, Dataset]:
-    """Fashion-MNIST (Zalando Research), from `root` or else downloaded into `cache_dir`."""
+    """Read Fashion-MNIST (Zalando Research) from `root`, or else download it into `cache_dir`."""
     return _read_set("FashionMNIST", root, cache_dir)
 
 
 def fashion_mnist_sample() -> tuple[Dataset, Dataset]:
-    """A small dataset that comes with the package, for trying things with no download.
+    """Read the small dataset that comes with the package, for trying things with no download.
 
     Returns:
         The first 500 training images and the first 100 test images of each of Fashion-MNIST's ten
@@ -87,7 +87,7 @@ def _read_split(folder: Path, split: str, classes: tuple[str, ...]) -> Dataset:
 
 
 def _find(folder: Path, stem: str, dimensions: int) -> Path:
-    """The file under any of its usual names. An unpacked one comes first, as it reads faster."""
+    """Find the file under any of its usual names. Prefer an unpacked one, which reads faster."""
     names = [f"{stem}{mark}idx{dimensions}-ubyte{end}" for end in ("", ".gz") for mark in "-."]
     for name in names:
         if (folder / name).is_file():
@@ -99,7 +99,7 @@ def _find(folder: Path, stem: str, dimensions: int) -> Path:
 
 
 def _read_idx(path: Path, dimensions: int) -> np.ndarray:
-    """An IDX file of bytes: two zeros, the type, the number of dimensions, their sizes, data."""
+    """Read an IDX file: two zeros, the type, the number of dimensions, their sizes, the data."""
     try:
         data = path.read_bytes()
         if data.startswith(_GZIP_MAGIC):  # browsers unpack a download and keep its name

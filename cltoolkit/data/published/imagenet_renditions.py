@@ -1,4 +1,4 @@
-"""ImageNet-R (Hendrycks et al.): renditions of 200 ImageNet classes, in a folder for each WNID.
+"""Read ImageNet-R (Hendrycks et al.): renditions of 200 ImageNet classes, a folder for each WNID.
 
 It was published as a test set, so it has no split of its own.
 """
@@ -23,7 +23,7 @@ _SPLIT_SEED = 0  # never the run's seed: all runs must be tested on the same ima
 def imagenet_r(
     root: Location, *, skip_bad: bool = False, cache_dir: Location | None = None
 ) -> tuple[Dataset, Dataset]:
-    """A copy's own `train` and `test` folders, or else a fixed fifth of each class held out."""
+    """Read the folders `train` and `test`, or else hold out a fixed fifth of each class."""
     folder = inner_or_own(given(root, "ImageNet-R"), "imagenet-r")
 
     def read(place: Path, wnids: list[str]) -> Dataset:

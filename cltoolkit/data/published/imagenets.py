@@ -1,4 +1,4 @@
-"""ImageNet (ILSVRC 2012) and Tiny ImageNet. A class is named by its WordNet id, or WNID.
+"""Read ImageNet (ILSVRC 2012) and Tiny ImageNet. A class is named by its WordNet id, or WNID.
 
 Neither publishes labels for its test images, so the validation images are the test set.
 """
@@ -38,7 +38,7 @@ def imagenet(
     skip_bad: bool = False,
     cache_dir: Location | None = None,
 ) -> tuple[Dataset, Dataset]:
-    """The first `classes` of ImageNet's WNIDs in sorted order. (Papers differ in which 100.)"""
+    """Read ImageNet's first `classes` WNIDs in sorted order. (Papers differ in which 100.)"""
     classes = whole_number("classes", classes, 1)
     folder = _folder_with_train(given(root, "ImageNet"), _KAGGLE_IMAGES)
     wnids = wnid_folders(folder / "train")
@@ -54,7 +54,7 @@ def imagenet(
 def tiny_imagenet(
     root: Location, *, skip_bad: bool = False, cache_dir: Location | None = None
 ) -> tuple[Dataset, Dataset]:
-    """Tiny ImageNet, with its classes in the sorted order of their WNIDs."""
+    """Read Tiny ImageNet, with its classes in the sorted order of their WNIDs."""
     folder = _folder_with_train(given(root, "Tiny ImageNet"), "tiny-imagenet-200")
     wnids = set(wnid_folders(folder / "train"))
     if (folder / "wnids.txt").is_file():  # so that a class that was lost is missed
@@ -144,7 +144,7 @@ def _validation(
 
 
 def _annotations(path: Path, header_lines: int = 0, suffix: str = "") -> _Listing:
-    """Lines of an image's name, its WNID, and bounding boxes that we do not use."""
+    """Parse lines of an image's name, its WNID, and bounding boxes that we do not use."""
     listing = []
     for number, line in enumerate(read_text(path).splitlines()[header_lines:], header_lines + 1):
         if match := _ANNOTATION.match(line):
@@ -172,7 +172,7 @@ def _imagenet_labels(folder: Path) -> _Listing:
 
 
 def _devkit_labels(devkit: Path) -> _Listing:
-    """The ground truth has one id per image. Ids are not in WNID order: meta.mat maps them."""
+    """Read each image's id from the ground truth, and map it to a WNID through meta.mat."""
     try:
         from scipy.io.matlab import MatReadError, loadmat
     except ImportError:

@@ -1,6 +1,5 @@
-"""Where a dataset lies: in the folder that the user gave, or downloaded into the cache."""
+"""Find a dataset in the user's folder, or download it into the cache."""
 
-import re
 import shutil
 import socket
 import threading
@@ -11,7 +10,8 @@ from pathlib import Path
 
 from cltoolkit.base import files, heartbeat
 from cltoolkit.base.console import log
-from cltoolkit.base.errors import InputError
+from cltoolkit.base.errors import InputError, explained
+from cltoolkit.base.names import match_name
 from cltoolkit.data.formats.folders import subfolders
 from cltoolkit.data.locations import Location, title_of
 from cltoolkit.data.remote.objects import is_url
@@ -20,7 +20,7 @@ STALL_SECONDS = 30
 
 
 def given(root: Location, dataset: str) -> Path:
-    """The user's `root`, which must be a folder."""
+    """Return the user's `root`, which must be a folder."""
     if is_url(root):
         raise InputError(
             f"{title_of(root)} is a URL, and only tar shards, Parquet files and tokens are read "
@@ -36,27 +36,23 @@ def given(root: Location, dataset: str) -> Path:
 
 
 def inner_or_own(folder: Path, name: str) -> Path:
-    """The dataset's folder `name` in `folder`, however it is spelled, or else `folder` itself."""
-
-    def letters(text: str) -> str:
-        return re.sub(r"[-_ ]", "", text.lower())
-
+    """Return the subfolder `name`, however it is spelled, or else `folder` itself."""
     if (folder / name).is_dir():
         return folder / name
-    matches = (inner for inner in subfolders(folder) if letters(inner) == letters(name))
-    return folder / next(matches, "")
+    return folder / (match_name(name, subfolders(folder)) or "")
 
 
 def read_text(path: Path) -> str:
+    remedy = "Copy it from the dataset."
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        reason = getattr(error, "strerror", "it is not UTF-8 text")
-        raise InputError(f"{path} cannot be read: {reason}. Copy it from the dataset.") from None
+        with explained(f"{path} cannot be read", remedy):
+            return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} cannot be read: it is not UTF-8 text. {remedy}") from None
 
 
 def downloaded(dataset: str, folder: str, cache_dir: Location | None) -> Path:
-    """The cache's copy of the `folder` that torchvision's class `dataset` downloads.
+    """Return the cache's copy of the `folder` that torchvision's class `dataset` downloads.
 
     The folder gets its name only when it is whole. So if it is there, it needs no lock, no
     checksum and no network.

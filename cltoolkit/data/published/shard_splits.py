@@ -15,12 +15,7 @@ from cltoolkit.data.locations import File, Location, title_of
 from cltoolkit.data.published.roots import given
 from cltoolkit.data.published.splits import check_fraction, hold_out
 from cltoolkit.data.remote.objects import is_url
-
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("test", "testing"), "test"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-}
+from cltoolkit.data.split_names import SPLIT_OF
 
 
 def find_splits(root: Location, reader: ShardReader) -> dict[str, list[File]]:
@@ -89,10 +84,10 @@ def _by_split(folder: str, shards: list[File]) -> dict[str, list[File]]:
     for shard in shards:
         parts = title_of(shard).removeprefix(f"{folder}/").split("/")
         for depth, part in enumerate(parts):
-            words = [word for word in re.findall("[a-z]+", part.lower()) if word in _SPLITS]
+            words = [word for word in re.findall("[a-z]+", part.lower()) if word in SPLIT_OF]
             if not words:
                 continue
-            split = _SPLITS[words[-1]]
+            split = SPLIT_OF[words[-1]]
             home = "/".join([folder, *parts[: min(depth + 1, len(parts) - 1)]])
             if homes.setdefault(split, home) != home:
                 raise InputError(

@@ -1,4 +1,4 @@
-"""A training and a test set from the user's own class folders or file lists."""
+"""Read a training and a test set from the user's own class folders or file lists."""
 
 import logging
 import re
@@ -21,9 +21,7 @@ from cltoolkit.data.index import grouped
 from cltoolkit.data.locations import Location
 from cltoolkit.data.overlap import refuse_overlap
 from cltoolkit.data.published.roots import given
-
-_TRAIN = ("train", "training")
-_HELD_OUT = ("test", "testing", "val", "valid", "validation")
+from cltoolkit.data.split_names import SPLIT_OF
 
 
 def folder_splits(
@@ -36,7 +34,7 @@ def folder_splits(
     skip_bad: bool = False,
     cache_dir: Location | None = None,
 ) -> tuple[Dataset, Dataset]:
-    """A training set and a test set from class folders, with classes matched by name.
+    """Read a training set and a test set from class folders, with classes matched by name.
 
     Args:
         root: It holds the folders `train` and `test` (or else `val`), or the class folders
@@ -69,15 +67,16 @@ def list_splits(
     test_list: Location,
     root: Location | None = None,
     *,
+    path_column: str | None = None,
+    label_column: str | None = None,
     grey: bool = False,
     skip_bad: bool = False,
     cache_dir: Location | None = None,
 ) -> tuple[Dataset, Dataset]:
-    """The images of two file lists. Where labels are names, classes are matched by name."""
-    train, test = (
-        file_list(path, root, grey=grey, skip_bad=skip_bad, cache_dir=cache_dir)
-        for path in (train_list, test_list)
-    )
+    """Read the images of two file lists. Where labels are names, classes are matched by name."""
+    read = partial(file_list, root=root, grey=grey, skip_bad=skip_bad, cache_dir=cache_dir)
+    train = read(train_list, path_column=path_column, label_column=label_column)
+    test = read(test_list, path_column=path_column, label_column=label_column)
     if (train.names is None) != (test.names is None):
         named, numbered = (test_list, train_list) if test.names else (train_list, test_list)
         raise InputError(
@@ -89,7 +88,7 @@ def list_splits(
 
 
 def _find_class_folders(root: Path) -> tuple[Path, Path | None]:
-    """As `_find_splits`, but past folders that only wrap the classes, as CUB's `images` does."""
+    """Find the splits below any folders that only wrap the classes, as CUB's `images` does."""
     train, test = _find_splits(root)
     if below_wrappers(train) == train:
         return train, test
@@ -103,17 +102,17 @@ def _find_class_folders(root: Path) -> tuple[Path, Path | None]:
 
 
 def _find_splits(root: Path) -> tuple[Path, Path | None]:
-    """The folder with the training classes, and the one with the test classes if there is one."""
+    """Find the folder of the training classes, and that of the test classes if there is one."""
     names = subfolders(root)
-    train = next((root / name for name in names if _split_of(name, names) in _TRAIN), None)
+    words = {root / name: _split_word(name, names) for name in names}
+    train = next((one for one, word in words.items() if SPLIT_OF.get(word) == "train"), None)
     if train is None:
         return root, None
     if len(names) == 1:
         return train, None
     classes = set(subfolders(train))
-    held_out = [
-        root / name for known in _HELD_OUT for name in names if _split_of(name, names) == known
-    ]
+    held_out_words = [word for word, split in SPLIT_OF.items() if split != "train"]
+    held_out = [one for word in held_out_words for one in words if words[one] == word]
     if held_out:
         # A competition's test folder has no labels, so no class folders.
         test = next((one for one in held_out if classes & set(subfolders(one))), held_out[0])
@@ -129,13 +128,13 @@ def _find_splits(root: Path) -> tuple[Path, Path | None]:
     return root, None  # trains are one of the classes
 
 
-def _split_of(name: str, names: list[str]) -> str:
-    """The split that a folder such as `training_set` or `seg_test` is named for, or else its name.
+def _split_word(name: str, names: list[str]) -> str:
+    """Return the split in a folder name such as `training_set` or `seg_test`, or else the name.
 
     Beside many folders it is a class, as `bullet_train` is.
     """
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    splits = [word for word in words if word in (*_TRAIN, *_HELD_OUT)]
+    splits = [word for word in words if word in SPLIT_OF]
     has_test = any(word in other.lower() for other in names for word in ("test", "val"))
     return splits[0] if len(splits) == 1 and has_test and len(names) <= 4 else name.lower()
 
@@ -146,7 +145,7 @@ def check_fraction(test_fraction: float) -> None:
 
 
 def hold_out(images: Dataset, fraction: float, seed: int, folder: Path) -> tuple[Dataset, Dataset]:
-    """Each class's share, drawn by file name: a new file moves at most one other across."""
+    """Hold out a share of each class by file name, so a new file moves at most one other."""
     source = cast(ImageFiles, images.sources[0])
     keys = np.array([key_of("hold out", seed, source.names.name(row)) for row in images.rows])
     in_test = np.zeros(len(images), bool)
