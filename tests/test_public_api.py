@@ -17,6 +17,7 @@ from pydantic import BaseModel
 
 import cltoolkit as cl
 from cltoolkit import distributed
+from cltoolkit.base.dataset_table import DATASETS
 from cltoolkit.cli import app
 from cltoolkit.experiment import named, schema
 from tests import toys
@@ -28,6 +29,10 @@ MEMBERS = {
     "Loader": "set_epoch state_dict load_state_dict close",
     "Throughput": "step close",
     "Trainer": "fit evaluate predict restore",
+    "data.Source": "fingerprint digests",
+    "data.Packable": "read_image",
+    "data.Gatherable": "gather",
+    "data.Dataset": "targets tasks ids classes subset relabel by_class by_task",
     "data.Images": "targets tasks ids classes subset relabel by_class by_task",
     "benchmarks.Benchmark": "take map with_validation data_incremental online",
     "benchmarks.Experience": "classes",
@@ -135,7 +140,7 @@ def flags():
 def surface():
     from cltoolkit.launchers.profile import Profile
 
-    choices = (*named.BENCHMARKS, *named.DATASETS, *named.STRATEGIES, *named.MODELS)
+    choices = (*named.BENCHMARKS, *DATASETS, *named.STRATEGIES, *named.MODELS)
     return [
         *(f"python {line}" for line in (*python_surface(), *attributes())),
         *(f"config {key} = {default!r}" for key, default in keys(schema.Config)),

@@ -178,7 +178,7 @@ class PixelSteps:
             try:
                 with seeded(key, own):
                     run(self.steps, form(pixels))
-            except (TypeError, AttributeError, ValueError):
+            except Exception:  # if every form fails, the user sees the error at the first batch
                 yield True
             else:
                 yield False

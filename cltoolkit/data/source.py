@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.base.keys import key_of
+from cltoolkit.base.keys import key_of, keys_of
 from cltoolkit.data.file_names import FileNames
 from cltoolkit.data.images.decoding import ImageFile
 from cltoolkit.data.images.forms import Form, as_record
@@ -89,7 +89,7 @@ class Source(ABC):
         Args:
             rows: Row numbers, as an array.
         """
-        return self._content_key ^ rows
+        return keys_of(self._content_key, rows)
 
     # The rest is private to cltoolkit. The names leave a subclass free to use the plain ones.
 

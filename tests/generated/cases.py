@@ -13,7 +13,7 @@ WITH_ORACLE = ("naive", "replay", "own total loss", "hook on the object", "score
 
 # These decide the result.
 EXPERIMENT = {
-    "source": ("arrays", "list", "tensors", "png", "bmp", "tar"),
+    "source": ("arrays", "list", "tensors", "png", "bmp", "tar", "own dataset", "own format"),
     "transform": ("none", "normalise", "always flip", "quarter turn", "function", "augment"),
     "scenario": ("classes", "renumbered", "tasks", "online", "stream"),
     "model": (
@@ -27,6 +27,7 @@ EXPERIMENT = {
     "epochs": (1, 2),
     "accumulate": (1, 2, 3),
     "clip_norm": (None, 0.5),
+    "drop_last": (False, True),
 }
 # These must change nothing.
 CIRCUMSTANCES = {
@@ -38,6 +39,7 @@ CIRCUMSTANCES = {
     "callback": ("none", "evaluates", "logs"),
     "checkpoint": ("usual", "every 2 steps", "in the background", "each experience"),
     "loader": ("auto", "torch", "workers", "staged"),
+    "collate": ("default", "own"),
     "cache": ("cold", "warm"),
     "pause": ("none", "stop", "extension"),
     "moment": (0.5, 0.1, 0.3, 0.7, 0.9),  # of the stop, as a share of the run
@@ -93,14 +95,11 @@ def is_sound(case):
         not case.output and (case.pause == "stop" or case.checkpoint != "usual"),
         not case.output and (case.change != "nothing" or case.pause == "extension"),
         case.evaluation == "all sets" and case.scenario in ("stream", "tasks"),
+        case.drop_last and case.scenario == "online" and case.batch_size > 8,
+        case.drop_last and strategy == "bic" and case.batch_size > 8,
         case.pause == "none" and (case.later_ranks, case.later_parallel) != (1, "ddp"),
     ]
     return not any(unsound)
-
-
-def has_known_fault(case):
-    """test_known_faults.py has a strict expected failure for each of these."""
-    return case.change == "pixels" and case.source in ("png", "bmp", "tensors", "list")
 
 
 def draw(seed, device="cpu"):
@@ -117,7 +116,7 @@ def draw(seed, device="cpu"):
             case = case.but(later_ranks=1, later_parallel="ddp")
         if case.pause != "none" or case.change != "nothing" or case.checkpoint != "usual":
             case = case.but(output=True)
-        if is_sound(case) and not has_known_fault(case):
+        if is_sound(case):
             return case
 
 

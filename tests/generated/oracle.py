@@ -85,10 +85,14 @@ def train_experience(case, model, optimizer, data, notes):
     rates = [group["lr"] for group in optimizer.param_groups]
     steps = sum(map(len, notes.epochs.values()))
     make = ingredients.scheduler_of(case, optimizer)
-    scheduler = make and make(optimizer, steps)
-    assert len(notes.epochs) == case.epochs
+    scheduler = make and make(optimizer, max(steps, 1))
+    assert len(notes.epochs) == case.epochs * (
+        len(notes.train) >= case.batch_size or not case.drop_last
+    )
     for batches in notes.epochs.values():
-        assert sorted(row for groups in batches for row in groups[0]) == sorted(notes.train)
+        rows = [row for groups in batches for row in groups[0]]
+        dropped = len(notes.train) % case.batch_size if case.drop_last else 0
+        assert len(set(rows) & set(notes.train)) == len(rows) == len(notes.train) - dropped
         for groups in batches:
             optimizer.zero_grad()
             add_gradient(case, model, data, groups)

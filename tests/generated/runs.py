@@ -54,6 +54,38 @@ def write_files(case, folder):
             path.write_bytes(data)
 
 
+class OwnDataset:
+    def __init__(self, images, labels):
+        self.images, self.labels = images, labels
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, row):
+        return self.images[row], int(self.labels[row])
+
+
+class OwnFormat(cl.data.Packable):
+    channels = 1
+
+    def __init__(self, pixels, labels):
+        self.pixels, self.labels = pixels, labels
+
+    def __len__(self):
+        return len(self.labels)
+
+    def read_image(self, row):
+        return encoded(self.pixels[row], "png")
+
+    def fingerprint(self):
+        return self.pixels.tobytes()
+
+
+def own_collate(samples):
+    xs, ys = zip(*(sample[:2] for sample in samples), strict=True)
+    return torch.stack(xs), torch.tensor(ys)
+
+
 def dataset(case, split, folder, cache):
     pixels, labels = ingredients.samples(split, case.change)
     tensors = torch.from_numpy(pixels)[:, None]
@@ -63,6 +95,10 @@ def dataset(case, split, folder, cache):
         return list(zip(tensors, labels.tolist(), strict=True))
     if case.source == "tensors":
         return TensorDataset(tensors, torch.from_numpy(labels))
+    if case.source == "own dataset":
+        return OwnDataset(tensors, labels)
+    if case.source == "own format":
+        return OwnFormat(pixels, labels)
     if case.source == "tar":
         return cl.data.from_tar(folder / f"{split}.tar", grey=True, cache_dir=cache)
     return cl.data.image_folder(folder / split, grey=True)
@@ -237,6 +273,8 @@ def trainer_of(case, folder, cache, parallel, loggers=(), callbacks=()):
         eval=evaluation[case.evaluation],
         checkpoint=checkpoint[case.checkpoint],
         loader={"cache_dir": cache, "torch_threads": 1, "workers": 0} | loader[case.loader],
+        collate_fn=own_collate if case.collate == "own" else None,
+        drop_last=case.drop_last,
         accumulate=case.accumulate,
         clip_norm=case.clip_norm,
         world_invariant=case.model == "dropout",

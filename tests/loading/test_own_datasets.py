@@ -2,9 +2,11 @@
 
 import functools
 import gc
+import importlib
 import logging
 import os
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,6 +21,7 @@ from torchvision.transforms import v2
 import cltoolkit as cl
 from cltoolkit.base import console
 from cltoolkit.data.convert import as_dataset
+from cltoolkit.data.user_code import isolation, object_graph
 from tests import toys
 from tests.loading import kinds
 from tests.loading.samples import column, epoch, numbered
@@ -98,6 +101,75 @@ def test_a_change_between_epochs_reaches_the_workers():
         dataset.size = 5
         with pytest.raises(cl.InputError, match="changed into other data"):
             list(loader)
+
+
+class Soft:
+    def __init__(self, values):
+        self.values = values
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, row):
+        return torch.tensor([os.getpid()]), torch.tensor(float(self.values[row]))
+
+
+@pytest.mark.parametrize("make", [np.zeros, torch.zeros, lambda size: [0] * size])
+@pytest.mark.parametrize("is_too_large", [False, True])
+def test_a_write_into_a_datasets_values_reaches_the_next_epoch(monkeypatch, make, is_too_large):
+    if is_too_large:
+        monkeypatch.setattr(object_graph, "COMPARE_SECONDS", -1)
+    dataset = Soft(make(1000))
+    with cl.make_loader(dataset, 4, shuffle=False, workers=1) as loader:
+        first, unchanged = list(loader), list(loader)
+        dataset.values[2] = 1
+        assert column(loader, "y").tolist() == [0, 0, 1, 0]
+    assert torch.equal(column(first), column(unchanged)) != is_too_large
+
+
+def test_workers_that_are_told_to_persist_keep_a_large_dataset(monkeypatch):
+    monkeypatch.setattr(object_graph, "COMPARE_SECONDS", -1)
+    with cl.make_loader(Soft(np.zeros(4)), 4, workers=1, persistent_workers=True) as loader:
+        assert torch.equal(column(loader), column(loader))
+
+
+def test_our_own_looks_never_run_in_the_users_process():
+    calls = []
+    dataset = Made(8, lambda row: calls.append("read") or (np.zeros((8, 8), np.uint8), row % 2))
+    benchmark = cl.benchmarks.class_incremental(
+        dataset, dataset, 2, lambda x: calls.append("transform") or torch.tensor(x)[None] / 1
+    )
+    toys.trainer(loader={"workers": 1}).fit(benchmark)
+    assert calls == []
+    toys.trainer(cl.strategies.Naive(), loader={"workers": 0}, eval={"every": 0}).fit(benchmark)
+    assert calls.count("read") == calls.count("transform") == 16
+
+
+def test_a_dataset_that_hangs_after_a_fork_is_read_with_no_workers(monkeypatch, caplog):
+    monkeypatch.setattr(isolation, "IDLE_SECONDS", 0.2)
+    with ThreadPoolExecutor(1) as pool:
+        dataset = Made(4, lambda row: (pool.submit(torch.tensor, row).result(), 0))
+        dataset[0]
+        assert column(epoch(dataset, workers=2, shuffle=False)).tolist() == [0, 1, 2, 3]
+    assert "is read with no workers" in warned(caplog)
+
+
+@pytest.mark.parametrize("folder", ["src", "site-packages"])
+def test_a_modules_generator_is_seeded_wherever_the_module_lies(tmp_path, monkeypatch, folder):
+    (tmp_path / folder).mkdir()
+    code = "import numpy\nrng = numpy.random.default_rng()\nmake = lambda row: (rng.random(), 0)"
+    (tmp_path / folder / "noisy.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path / folder)
+    monkeypatch.delitem(sys.modules, "noisy", raising=False)
+    dataset = Made(8, importlib.import_module("noisy").make)
+    alone, shared = (column(epoch(dataset, 2, workers=workers)) for workers in (0, 2))
+    assert torch.equal(alone, shared) and len(alone.unique()) == 8
+
+
+def test_a_dataset_that_augments_only_some_rows_is_never_packed():
+    dataset = Made(8, lambda row: (np.full((2, 2), row == 5 and np.random.rand() < 0.01, "u1"), 0))
+    with pytest.raises(cl.InputError, match="augments its sample 5"):
+        epoch(dataset, backend="packed")
 
 
 def test_a_false_target_that_the_first_look_misses_never_reaches_a_batch(monkeypatch):

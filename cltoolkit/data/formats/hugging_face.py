@@ -14,7 +14,7 @@ from PIL import Image
 
 from cltoolkit.base import stopping
 from cltoolkit.base.errors import InputError, explained
-from cltoolkit.base.keys import key_of
+from cltoolkit.base.keys import key_of, keys_of
 from cltoolkit.data import digests
 from cltoolkit.data.images.decoding import ImageFile
 from cltoolkit.data.labels import Column, Labels, parse_labels
@@ -128,7 +128,7 @@ class ImageColumn(Packable):
             place = Path(arrow_files[0])
             states = (digests.stamp_of(name, os.stat(name)) for name in arrow_files)
             # Their fingerprint covers what was done to the files since, such as a shuffle.
-            stamps = key_of(self._column._fingerprint, *states) ^ np.arange(len(self))
+            stamps = keys_of(key_of(self._column._fingerprint, *states), np.arange(len(self)))
         else:
             return np.array(
                 [key_of((one or {}).get("bytes") or _stamp(one)) for one in self._values()]

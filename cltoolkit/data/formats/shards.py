@@ -11,7 +11,7 @@ import numpy as np
 
 from cltoolkit.base.console import progress_bar, say
 from cltoolkit.base.errors import InputError
-from cltoolkit.base.keys import key_of
+from cltoolkit.base.keys import key_of, keys_of
 from cltoolkit.data.dataset import Dataset
 from cltoolkit.data.formats.shard_index import Format, Index, Indexer
 from cltoolkit.data.images.decoding import Encoding, ImageFile
@@ -90,7 +90,7 @@ class Shards(SelfStored):
     def _provenance(self) -> Provenance:
         def legacy_stamps() -> np.ndarray:
             contents = np.array([key_of(str(checksum)) for checksum in self.store.checksums])
-            return contents[self.store.table[:, SEGMENT]] ^ self.store.table[:, ADDRESS]
+            return keys_of(contents[self.store.table[:, SEGMENT]], self.store.table[:, ADDRESS])
 
         return Provenance(
             origin=(self._title, self._reading),

@@ -19,7 +19,7 @@ import numpy as np
 from cltoolkit.base import files, privacy, stopping
 from cltoolkit.base.console import log, progress_bar
 from cltoolkit.base.errors import InputError, explained
-from cltoolkit.base.keys import key_of
+from cltoolkit.base.keys import key_of, keys_of
 from cltoolkit.base.threads import in_order
 from cltoolkit.data.dataset import checked_digests
 from cltoolkit.data.images.decoding import Encoding, checked
@@ -119,7 +119,7 @@ class _Build:
         self._label_column = np.full(len(rows), UNREAD) if labels is None else labels.values
         self._digests = checked_digests(source, rows)
         names = rows if provenance.names is None else provenance.names.keys()
-        self._keys = np.stack([names, names ^ self._digests], axis=1)
+        self._keys = np.stack([names, keys_of(names, self._digests)], axis=1)
         legacy = provenance.legacy_stamps() if provenance.legacy_stamps else self._digests
         self._inventory = Inventory(folder, packer.container, self._keys, legacy)
 

@@ -26,8 +26,6 @@ from cltoolkit.parallel.sharded import whole
 from cltoolkit.strategies import Callback, Context, Step, Strategy
 from cltoolkit.training import Trainer
 
-__all__ = ["check_strategy"]
-
 Row = Mapping[str, Any]
 
 _CLASSES = 6
