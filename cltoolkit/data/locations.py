@@ -18,7 +18,15 @@ from cltoolkit.base.errors import InputError, number_within
 from cltoolkit.base.keys import key_of
 from cltoolkit.base.threads import in_order
 from cltoolkit.data.remote.downloads import DownloadCache, Pin
-from cltoolkit.data.remote.objects import ObjectStore, RemoteFile, is_url, shown, without_query
+from cltoolkit.data.remote.objects import (
+    ObjectStore,
+    RemoteFile,
+    is_url,
+    open_store,
+    server_of,
+    shown,
+    without_query,
+)
 
 Location = str | os.PathLike[str]
 Paths = Location | Iterable[Location]
@@ -67,9 +75,9 @@ class Storage:
         return DownloadCache(parent, self.download_gigabytes)
 
     def _store(self, url: str) -> ObjectStore:
-        server = url[: url.rindex("://")] + url.rpartition("://")[2].partition("/")[0]
+        server = server_of(url)
         if server not in self._stores:
-            self._stores[server] = ObjectStore(url, self.storage_options)
+            self._stores[server] = open_store(url, self.storage_options)
         return self._stores[server]
 
     def find(self, paths: Paths | Iterable[File], suffixes: tuple[str, ...]) -> list[File]:
@@ -78,13 +86,12 @@ class Storage:
         if not places:
             raise InputError("The list of shards is empty. Give their paths, or a glob.")
         names = [name for place in places for name in _without_braces(place)]
-        urls = [name for name in names if is_url(name)]
-        for url in urls:
-            self._store(url)  # here, so that the threads share it
-        each = in_order(
-            lambda name: self._find(name, suffixes), names, _LISTING_THREADS if urls else 1
-        )
-        return [file for found in each for file in found]
+        # The first goes alone. It opens the connection, or raises before thousands are retried.
+        found = list(self._find(names[0], suffixes))
+        threads = _LISTING_THREADS if is_url(names[0]) else 1
+        for more in in_order(lambda name: self._find(name, suffixes), names[1:], threads):
+            found += more
+        return found
 
     def _find(self, place: Any, suffixes: tuple[str, ...]) -> Sequence[File]:
         if isinstance(place, RemoteFile):
@@ -105,12 +112,12 @@ class Storage:
             else:  # only what the user wrote is a pattern, and not the working folder
                 matches = glob.glob(os.path.expanduser(place), recursive=True)
                 found = sorted(map(files.expand, matches))
-        elif glob.has_magic(without_query(place)):
-            found = self._store(place).matches(place)
+        elif magic := re.search(r"[^/]*[*?[]", without_query(place)):
+            found = self._store(place).matches(place[: magic.start()], place[magic.start() :])
         elif (file := self._store(place).describe(place)) is not None:
             return [file]
         else:
-            inside = self._store(place).matches(f"{place.rstrip('/')}/*")
+            inside = self._store(place).matches(place, "*")
             found = [file for file in inside if has_suffix(file.name, suffixes)]
         if not found:
             raise InputError(
@@ -123,7 +130,7 @@ class Storage:
         """Return the files at any depth below `root`, sorted, and none in a hidden folder."""
         if isinstance(root, str) and is_url(root):
             root = root.rstrip("/")
-            found = self._store(root).matches(f"{root}/**")
+            found = self._store(root).matches(root, "**")
             visible = (file for file in found if "/." not in file.url.removeprefix(root))
             return [file for file in visible if has_suffix(file.name, suffixes)]
         paths = []
@@ -166,7 +173,7 @@ class Storage:
         downloads = self._downloads
         remote = dict.fromkeys(file for file in wanted if isinstance(file, RemoteFile))
         if remote:
-            downloads.fetch([(self._store(file.url), file) for file in remote], self.cache)
+            downloads.fetch([(self._store(file.url), file) for file in remote])
         return [file if isinstance(file, Path) else downloads.path_of(file) for file in wanted], pin
 
 
