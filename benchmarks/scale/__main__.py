@@ -10,6 +10,7 @@ PARTS = {
     "ranks": ranks.loader_cost,
     "collectives": ranks.collectives,
     "steps": streams.step_time,
+    "buffer": streams.buffer_size,
     "memory": streams.peak_memory,
     "overhead": overhead.share,
     "startup": startup.first_step,

@@ -3,8 +3,10 @@ import pytest
 from scipy import stats
 
 import cltoolkit as cl
-from cltoolkit.memory.slots import LABEL, POSITION, Slots
+from cltoolkit.memory import buffer, samples
+from cltoolkit.memory.slots import EXPERIENCE, LABEL, POSITION, Slots
 from tests import toys
+from tests.loading.samples import epoch, shown
 
 
 def filled(capacity, balanced, labels, key=0, pieces=1):
@@ -58,3 +60,38 @@ def test_replayed_rows_are_the_samples_that_the_buffer_holds(update):
 def test_an_unknown_policy_is_refused():
     with pytest.raises(cl.InputError, match="Did you mean reservoir"):
         cl.strategies.Replay(buffer="resevoir")
+
+
+def numbered_stream(experiences, keep_past):
+    """Each experience is an array of its own, and a sample's pixels are its place in the stream."""
+
+    def stream():
+        for numbers in np.arange(3 * experiences).reshape(-1, 3):
+            pixels = np.broadcast_to(numbers[:, None, None], (3, 8, 8)).astype(np.uint8)
+            yield cl.data.from_arrays(pixels, numbers % 6)
+
+    return cl.benchmarks.from_stream(stream, toys.images(1), keep_past=keep_past)
+
+
+@pytest.mark.parametrize("keep_past", [True, False])
+@pytest.mark.parametrize("update", ["experience", "step"])
+def test_a_buffer_of_many_sources_holds_its_slots_samples_through_a_stop(
+    tmp_path, monkeypatch, update, keep_past
+):
+    for module in buffer, samples:
+        monkeypatch.setattr(module, "MAX_SOURCES", 4)
+
+    def train(**settings):
+        strategy = cl.strategies.Replay(20, buffer="reservoir", buffer_update=update)
+        trainer = toys.trainer(strategy, eval={"every": 0}, log_every=1, **settings)
+        weights = toys.weights(trainer, numbered_stream(40, keep_past))
+        held = strategy.buffer.slots.held
+        numbers = 3 * held[:, EXPERIENCE] + held[:, POSITION]
+        (batch,) = epoch(strategy.buffer.images, 20, shuffle=False)
+        assert (shown(batch), batch.y.tolist()) == (numbers.tolist(), (numbers % 6).tolist())
+        assert len(strategy.buffer.images.sources) <= 9 < len(set(held[:, EXPERIENCE]))
+        return weights
+
+    with pytest.raises(cl.Interrupted):
+        train(output=tmp_path, loggers=[toys.signal_at(25)])
+    assert toys.distance(train(output=tmp_path), train()) == 0
