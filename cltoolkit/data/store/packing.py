@@ -242,10 +242,11 @@ def _opened(manifest: Manifest) -> Store:
     if lost:
         fullest = max(lost, key=lambda path: lost[path]["count"])
         raise InputError(
-            f"{lost[fullest]['count']:,} files have vanished from {manifest.metadata['source']} "
-            f"since it was packed, such as {lost[fullest]['example']}. To train on all, use "
-            f"cltoolkit.data.from_store({str(fullest)!r}). To train on the {len(manifest):,} that "
-            f"are left, delete {' and '.join(map(str, lost))}."
+            f"The data has changed: {lost[fullest]['count']:,} files have vanished from "
+            f"{manifest.metadata['source']} since it was packed, such as "
+            f"{lost[fullest]['example']}. To train on all, or to resume a run, use "
+            f"cltoolkit.data.from_store({str(fullest)!r}). To begin a run on the "
+            f"{len(manifest):,} that are left, delete {' and '.join(map(str, lost))}."
         )
     store = manifest.store()
     store.can_be_packed_again = True
