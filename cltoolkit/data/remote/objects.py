@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -28,6 +29,15 @@ _VERSION_KEYS = (
 # Some servers give all multipart uploads this ETag, the MD5 sum of nothing, with a count.
 _CONSTANT_ETAG = "d41d8cd98f00b204e9800998ecf8427e-"
 _NO_CREDENTIALS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound")
+
+# A forked loader worker must not collect its parent's filesystems. It would close their shared
+# sockets, after waiting a second for each on a thread that the fork has not copied.
+_filesystems: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_kept_in_forks: list[Any] = []
+os.register_at_fork(
+    before=lambda: _kept_in_forks.extend(reference() for reference in _filesystems.valuerefs()),
+    after_in_parent=_kept_in_forks.clear,
+)
 
 
 class RemoteFile(NamedTuple):
@@ -94,6 +104,7 @@ class ObjectStore:
                 f"{shown(url)} cannot be opened: {_reason(error)}. Check the URL and "
                 "storage_options."
             ) from None
+        _filesystems[id(self._files)] = self._files
 
     def describe(self, url: str) -> RemoteFile | None:
         """Return the file at `url`, or None if that is a folder."""
