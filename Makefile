@@ -6,8 +6,10 @@ IN_PARALLEL := --numprocesses logical --maxprocesses 4
 PYTEST := $(BIN)/pytest $(IN_PARALLEL)
 LINKED_FROM_DOCS := README.md CHANGELOG.md LICENSE docs benchmarks cltoolkit examples launch slurm
 FFCV_PACKAGES := g++ pkg-config libopencv-dev libturbojpeg0-dev libgl1
+# 4.18 refuses uploads for its first 15 seconds.
+SEAWEEDFS := seaweedfs=4.09
 
-.PHONY: run test standin quick lint docs coverage stress bench gpu tools
+.PHONY: run test standin quick lint docs coverage stress bench gpu tools s3-server
 
 run: .venv/installed  ## Train the default experiment.
 	$(BIN)/cltoolkit train
@@ -56,11 +58,20 @@ bench: tools  ## All CPU benchmarks. Run nothing else meanwhile.
 gpu:  ## The GPU tests and benchmarks on real GPUs, or only PARTS. It writes build/gpu/report.md.
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu_check.py $(PARTS)
 
-tools: .venv/installed-dev
+tools: .venv/installed-dev s3-server
 	@if $(BIN)/python -c 'import importlib.util as u; exit(not u.find_spec("ffcv"))'; then :; \
 	elif command -v g++ >/dev/null && pkg-config opencv4 libturbojpeg 2>/dev/null; then \
 		$(INSTALL) '.[ffcv]'; \
 	else echo "FFCV's tests will skip. To run them: apt-get install $(FFCV_PACKAGES)"; fi
+
+# SeaweedFS is the S3 server that the tests of object storage start on the loopback address.
+s3-server:
+	@if ls .venv/seaweedfs/conda-meta/$(subst =,-,$(SEAWEEDFS))-*.json >/dev/null 2>&1; then :; \
+	elif command -v micromamba >/dev/null; then \
+		rm -rf .venv/seaweedfs && mkdir -p .venv && \
+		micromamba create --quiet --yes --prefix $(CURDIR)/.venv/seaweedfs \
+			--override-channels --channel conda-forge $(SEAWEEDFS); \
+	else echo "The tests of object storage will skip. To run them, install micromamba."; fi
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -16,6 +16,7 @@ import sys
 import threading
 import time
 import uuid
+import weakref
 from contextlib import contextmanager
 from functools import cache as memoized
 from functools import partial
@@ -383,6 +384,28 @@ def test_processes_share_each_download_which_stays_until_they_end(url, disk, pro
     assert len(copies(cache)) == 4
 
 
+def test_a_forked_worker_leaves_its_parents_clients_alone(url, proxy):
+    def collect():
+        gc.collect()
+        sys.exit(0 if client() else 1)
+
+    gc.disable()
+    try:
+        storage = Storage()
+        storage.find(f"{url}/tar", (".tar",))
+        client = weakref.ref(storage._store(url)._files)
+        client().cycle = client()
+        del storage
+        worker = multiprocessing.get_context("fork").Process(target=collect)
+        worker.start()
+    finally:
+        gc.enable()
+    worker.join()
+    assert worker.exitcode == 0
+    gc.collect()
+    assert client() is None
+
+
 def test_a_warm_start_downloads_only_an_object_that_was_replaced(own_url, server, proxy, tmp_path):
     first = cl.data.from_tar(own_url)
     assert_same(cl.data.from_tar(own_url), first)
@@ -636,7 +659,7 @@ def test_the_example_learns(server, proxy, tmp_path, monkeypatch):
 def test_the_example_ends_the_same_on_three_ranks_and_through_a_kill(
     server, proxy, tmp_path, monkeypatch
 ):
-    place = uploaded_for_example(server, tmp_path / "tar", 600)
+    place = uploaded_for_example(server, tmp_path / "tar", 180)
     run(*TORCHRUN, "--nproc-per-node=3", EXAMPLE, place, tmp_path / "three")
     assert list(proxy.downloads.values()) == [1] * 5
     run(sys.executable, EXAMPLE, place, tmp_path / "one")
