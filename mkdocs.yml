@@ -42,7 +42,10 @@ nav:
   - How to:
       - docs/datasets.md
       - docs/formats.md
+      - docs/object-storage.md
       - docs/own-data.md
+      - docs/fields.md
+      - docs/own-format.md
       - docs/streams.md
       - docs/models.md
       - docs/training.md
@@ -74,3 +77,4 @@ nav:
       - docs/concepts.md
       - docs/store.md
       - docs/architecture.md
+      - docs/data-path.md

@@ -19,7 +19,8 @@ _BENCHMARK = ("benchmark.", "dataset")
 _PREPARATION = ("benchmark.image_size", "benchmark.mean", "benchmark.std")
 _HOLDING = ("root", "keep_past", "validation", "validation_balanced")
 _SAME_BENCHMARK = (*_PREPARATION, *(f"benchmark.{name}" for name in _HOLDING))
-_NEVER = ("seed", "output", "loader.cache_dir", "loader.stage_dir", "wandb.")
+_PLACES = ("output", "loader.cache_dir", "loader.stage_dir", "loader.download_gigabytes")
+_NEVER = ("seed", *_PLACES, "wandb.")
 # These cannot change what is learnt, and often change on a restart. They make a group only where
 # they tell apart runs with the same seed, as in a sweep over them.
 _MINOR = ("checkpoint.", "train.log_every", "train.stall_minutes", "world_size")
