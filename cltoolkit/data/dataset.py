@@ -149,13 +149,12 @@ class Dataset:
 
     def with_own_targets(self) -> "Dataset":
         """For an objective without classes. Samples whose y is no label keep it, under label 0."""
-        sources = [source for source in self.user_sources if source.has_targets]
-        if self.has_own_targets or not sources:
+        if self.has_own_targets or not any(source.has_targets for source in self.user_sources):
             return self
         labels = self.known_targets.copy()
         tasks = self.known_tasks.copy()
-        for source, where, rows in self.by_source():
-            if isinstance(source, TorchDataset) and source in sources:
+        for source, where, rows in self.by_user_source():
+            if source.has_targets:
                 labels[where] = np.maximum(labels[where], 0)
                 if tasks[where].min() == UNREAD:
                     tasks[where] = source.read_tasks(rows)
@@ -181,6 +180,11 @@ class Dataset:
     @property
     def user_sources(self) -> list[TorchDataset]:
         return [source for source in self.sources if isinstance(source, TorchDataset)]
+
+    def by_user_source(self) -> Iterator[tuple[Any, Any, np.ndarray]]:
+        """As `by_source`, for users' datasets. Without any, it does not look at the index."""
+        if own := set(self.user_sources):
+            yield from (part for part in self.by_source() if part[0] in own)
 
     def compact(self) -> "Dataset":
         """Return the same samples, without a hold on sources that they do not use."""
@@ -226,9 +230,9 @@ class Dataset:
     def _resolved(self, known: np.ndarray, column: int) -> np.ndarray:
         if not self.user_sources or known.min(initial=0) != UNREAD:
             return known
-        for source, where, rows in self.by_source():
+        for source, where, rows in self.by_user_source():
             values = known[where]
-            if isinstance(source, TorchDataset) and values.min() == UNREAD:
+            if values.min() == UNREAD:
                 read = source.read_labels(rows)[:, column]
                 known[where] = np.where(values == UNREAD, read, values)
         return known

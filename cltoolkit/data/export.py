@@ -14,12 +14,9 @@ from cltoolkit.data.convert import as_dataset
 from cltoolkit.data.formats.beton_format import load_ffcv
 from cltoolkit.data.formats.beton_writer import for_ffcv, write_images
 from cltoolkit.data.images.decoding import Encoding, ImageFile, checked
-from cltoolkit.data.images.records import (
-    ImageRecord,
-)
-from cltoolkit.data.source import Gatherable, Packable
+from cltoolkit.data.images.records import ImageRecord
+from cltoolkit.data.source import Gatherable, Packable, Source
 from cltoolkit.data.user_code.fixed_images import FixedImages
-from cltoolkit.data.user_code.torch_dataset import TorchDataset
 
 _THREADS = 8
 
@@ -38,16 +35,14 @@ def write_beton(images: Any, path: str | os.PathLike[str]) -> None:
     path = files.expand(path)
     if not len(images):
         raise InputError(f"There are no images to write to {path}. Give at least one.")
-    packables = {}
-    for source in images.sources:
-        own = FixedImages(source) if isinstance(source, TorchDataset) else source
-        reason = own.unsupported_reason if isinstance(own, FixedImages) else None
-        if reason is not None or isinstance(own, Gatherable):
-            raise InputError(
-                f"{path} cannot be written: {reason or 'the samples are not images'}. Give a "
-                "dataset of images without a transform."
-            )
-        packables[source] = own
+    fixed = {source: FixedImages(source) for source in images.user_sources}
+    packables: dict[Source, Source] = {source: source for source in images.sources} | fixed
+    reason = next(filter(None, (one.unsupported_reason for one in fixed.values())), None)
+    if reason is not None or any(isinstance(source, Gatherable) for source in images.sources):
+        raise InputError(
+            f"{path} cannot be written: {reason or 'the samples are not images'}. Give a "
+            "dataset of images without a transform."
+        )
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file, such as {path / 'train.beton'}.")
 

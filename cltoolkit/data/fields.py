@@ -330,7 +330,7 @@ def row_counts(batch: Any, name: str) -> Iterator[tuple[str, int]]:
 
 def row_count(batch: Any) -> int:
     if isinstance(batch, torch.Tensor):
-        return len(batch)
+        return batch.shape[0]
     found: Sequence[Any] | None = next(row_counts(batch, ""), None)
     return len(batch) if found is None else found[1]
 

@@ -16,7 +16,6 @@ from cltoolkit.augment.pipelines import Pipelines
 from cltoolkit.base.errors import InputError
 from cltoolkit.data.dataset import Dataset
 from cltoolkit.data.source import UNREAD
-from cltoolkit.data.user_code.torch_dataset import TorchDataset
 from cltoolkit.loading.batch import Block, Chunk, Job, Pass, labels_of
 from cltoolkit.loading.readers import Readers
 from cltoolkit.loading.tuning import Tuning
@@ -116,9 +115,9 @@ def _lacks_labels(data: Dataset) -> bool:
     """Whether some samples bring a target that cannot be a label, such as a mask."""
     if not any(source.has_targets for source in data.user_sources):
         return False
-    for source, where, rows in data.by_source():
+    for source, where, rows in data.by_user_source():
         unread = rows[data.known_targets[where] == UNREAD]
-        if len(unread) and isinstance(source, TorchDataset):
+        if len(unread):
             try:
                 source.read_labels(unread[:1])  # 3.0 can be one
             except InputError:

@@ -107,8 +107,7 @@ def _read(dataset: Any, positions: np.ndarray) -> list[int]:
     found: list[int] = []
     previous = None
     for position, source, sample in _samples(as_dataset(dataset), positions):
-        is_kept = previous is not None and isinstance(source, TorchDataset)
-        if is_kept and digests.of_value(previous) != found[-1]:
+        if previous is not None and digests.of_value(previous) != found[-1]:
             raise InputError(
                 f"Reading sample {position} overwrites the sample before it. Return a copy, and "
                 "not a buffer that is used again."

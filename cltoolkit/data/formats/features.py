@@ -28,7 +28,5 @@ class Features(Gatherable):
 
 
 def are_features(dataset: Dataset) -> bool:
-    if not any(isinstance(source, Features) for source in dataset.sources):
-        return False
-    used = dataset.compact().sources
-    return bool(used) and all(isinstance(source, Features) for source in used)
+    features = {source for source in dataset.sources if isinstance(source, Features)}
+    return bool(features) and len(dataset) > 0 and features.issuperset(dataset.compact().sources)
