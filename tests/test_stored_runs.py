@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import cltoolkit as cl
+from cltoolkit.checkpointing.migration import with_data_keys
 from cltoolkit.experiment.build import train
 from cltoolkit.experiment.config import load_config
+from cltoolkit.training.position import Position, walk
 from tests import stored, stored_configs, toys
 from tests.commands import in_process, run
 
@@ -45,6 +47,19 @@ def test_the_current_formats_have_a_fixture():
     (newest,) = (FIXTURES[-1] / "stopped/checkpoints").iterdir()
     assert torch.load(newest)["format"] == single.FORMAT
     assert run_files.read_json(FIXTURES[-1] / "stopped/run.json")["format"] == run_files.FORMAT
+
+
+def test_a_position_of_0_1_is_checked_by_both_of_its_keys_and_then_forgets_them():
+    def stop_of(shift):
+        rows = [({"a": torch.ones(2) * (n + shift)}, n % 2) for n in range(4)]
+        return next(walk(cl.benchmarks.from_stream([rows], rows).stream, legacy_until=0))
+
+    saved = {"data": 9054933126754427893, "finer_data": 7790792629815381703}  # by 0.1
+    position = Position(**with_data_keys(saved))
+    assert position.has_data_of(stop_of(0))
+    assert not position.has_data_of(stop_of(1))
+    position.begin_experience(stop_of(1))  # as a run that stopped before its first experience
+    assert position.has_data_of(stop_of(1))
 
 
 @each_format

@@ -1,5 +1,6 @@
 """The pipelines of a loader's groups, and their arrays for the kernels."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -27,8 +28,8 @@ class Pipelines:
         collate_fn: CollateFunction | None = None,
         keeps_rows: bool = False,
     ) -> None:
-        if not (collate_fn is None or callable(collate_fn)):
-            raise InputError(f"collate_fn is {collate_fn!r}. Pass a function of a list of samples.")
+        if collate_fn is not None:
+            _check_collate_fn(collate_fn)
         self.collate = Collate() if collate_fn is None else collate_fn
         self.has_own_collate = type(self.collate) is not Collate
         self.keeps_rows = keeps_rows
@@ -100,3 +101,15 @@ class Pipelines:
 
 
 UNTRANSFORMED = Pipelines(None)
+
+
+def _check_collate_fn(collate_fn: Any) -> None:
+    remedy = "Pass a function of a list of samples, or an object such as cltoolkit.data.Collate()."
+    if not callable(collate_fn):
+        raise InputError(f"collate_fn is {collate_fn!r}. {remedy}")
+    try:
+        inspect.signature(collate_fn).bind([])
+    except ValueError:  # a builtin need not have a signature
+        pass
+    except TypeError as error:
+        raise InputError(f"collate_fn cannot be given the samples ({error}). {remedy}") from None

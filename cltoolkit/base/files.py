@@ -36,6 +36,11 @@ def cache_folder(setting: str | os.PathLike[str] | None = None) -> Path:
 
 def expand(path: str | os.PathLike[str]) -> Path:
     """Make a user's path absolute, with `~` as the shell has it."""
+    if url := re.match(r"(s3a?|gs|az|https?):/", os.fspath(path)):  # Path drops the second slash
+        raise InputError(
+            f"A path on disk is needed here, and not a URL ({url[1]}://...). Only tar shards, "
+            "Parquet and tokens are read from URLs, which must be given as str."
+        )
     return Path(path).expanduser().absolute()
 
 

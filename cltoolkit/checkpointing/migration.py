@@ -15,9 +15,8 @@ def migrated(state: dict[str, Any]) -> dict[str, Any]:
 
 def with_data_keys(saved: dict[str, Any]) -> dict[str, Any]:
     """0.1 knew its data by other keys, in a checkpoint's position and in results.json."""
-    renamed = {"legacy_data" if name == "data" else name: value for name, value in saved.items()}
-    renamed.pop("finer_data", None)
-    return renamed
+    names = {"data": "legacy_data", "finer_data": "legacy_nested"}
+    return {names.get(name, name): value for name, value in saved.items()}
 
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:

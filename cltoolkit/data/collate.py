@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -43,19 +43,25 @@ class Collate:
         x_schema = self.x
         y_schema = self.y
         if is_tokenised(xs[0]) and not isinstance(x_schema, Padded):
-            xs = _with_masks(xs)
-            x_schema = self._token_schema(xs) | dict(x_schema or {})
-            y_schema = y_schema or (Padded(value=IGNORED) if _is_sequence(ys[0]) else None)
+            named = dict(x_schema or {})
+            length = getattr(named.get("input_ids"), "length", None)
+            xs = _with_masks(xs, length)
+            x_schema = self._token_schema(xs, named, length)
+            y_schema = _target_schema(y_schema, xs, ys, length)
         return fields.collate(xs, x_schema, "x"), fields.collate(_alike(ys), y_schema, "y")
 
-    def _token_schema(self, xs: list[Any]) -> dict[Any, Any]:
+    def _token_schema(self, xs: list[Any], named: dict[Any, Any], length: int | None) -> Any:
+        """Fields that have a value for each token get the `length` that the ids are given."""
         schema = {}
         for key, value in xs[0].items():
             if _is_sequence(value):
                 is_ids = str(key).endswith("input_ids")
                 fill = (self.pad_token_id or 0) if is_ids else IGNORED if key == "labels" else 0
-                schema[key] = Padded(value=fill)
-        return schema
+                is_per_token = length and all(len(x[key]) == len(x["input_ids"]) for x in xs)
+                schema[key] = Padded(value=fill, length=length if is_per_token else None)
+                if isinstance(own := named.get(key), Padded):
+                    schema[key] = replace(own, value=fill) if own.value is None else own
+        return named | schema
 
 
 def is_tokenised(x: Any) -> bool:
@@ -70,14 +76,24 @@ def _is_sequence(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0
 
 
-def _with_masks(xs: list[Any]) -> list[Any]:
+def _with_masks(xs: list[Any], length: int | None) -> list[Any]:
     """Ids that are about to be padded need a mask, which a tokenizer would have given."""
-    if MASK in xs[0] or len({len(x["input_ids"]) for x in xs}) == 1:
+    if MASK in xs[0] or (length is None and len({len(x["input_ids"]) for x in xs}) == 1):
         return xs
     masked = [copy.copy(x) if isinstance(x, MutableMapping) else dict(x) for x in xs]
     for x in masked:
         x[MASK] = torch.ones(len(x["input_ids"]), dtype=torch.int64)
     return masked
+
+
+def _target_schema(own: Any, xs: list[Any], ys: list[Any], length: int | None) -> Any:
+    if isinstance(own, Padded):
+        return replace(own, value=IGNORED) if own.value is None else own
+    if own or not _is_sequence(ys[0]):
+        return own
+    pairs = zip(xs, ys, strict=True)
+    is_per_token = length and all(len(y) == len(x["input_ids"]) for x, y in pairs)
+    return Padded(value=IGNORED, length=length if is_per_token else None)
 
 
 def _alike(ys: list[Any]) -> list[Any]:
@@ -95,5 +111,5 @@ def _check_schema(schema: Any, name: str) -> None:
     elif not isinstance(schema, Padded | None):
         raise InputError(
             f"Collate's {name} is {schema!r}. Give Padded(), or a dict such as "
-            '{"wave": Padded(length=16000)}.'
+            '{"wave": Padded()}. For a tuple, its keys are positions, as in {0: Padded()}.'
         )

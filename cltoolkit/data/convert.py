@@ -94,15 +94,22 @@ def _of_fast_source(source: Packable | Gatherable) -> Dataset:
         )
     if not len(source):
         raise InputError(f"{name} has no rows. Check its __len__, and the path of its data.")
-    targets = source._first_row[1:] if isinstance(source, Gatherable) else []
+    targets = []
+    if isinstance(source, Gatherable):
+        targets = source._first_row[1:]
+        source._check_order(source._spot_rows)
+    if targets and targets[0].ndim == 1 and targets[0].dtype.kind in "iub":
+        raise InputError(
+            f"{name}.gather returns a whole number as each row's target. Classes are split and "
+            "renumbered by self.labels: put them there, and let gather return x alone."
+        )
     if source.labels is not None:
         labels = labels_of(source)
         dataset = Dataset.of(source, labels.values, names=labels.classes)
         return Dataset(dataset.sources, dataset.index, dataset.names, bool(targets))
-    if not targets or (targets[0].ndim == 1 and targets[0].dtype.kind in "iub"):
+    if not targets:
         raise InputError(
-            f"{name} has no labels. Set self.labels to a whole number or a class name for each "
-            f"row{', and let gather return x alone' * bool(targets)}."
+            f"{name} has no labels. Set self.labels to a whole number or a class name for each row."
         )
     return Dataset.without_labels(source)
 

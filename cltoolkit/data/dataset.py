@@ -221,6 +221,14 @@ class Dataset:
         sources = (source._legacy_fingerprint() for source in used.sources)
         return key_of(*sources, used.source_of, self.rows, self.targets, self.tasks)
 
+    def legacy_nested_fingerprint(self) -> int:
+        """Return 0.1's second key, which looks into the dicts and lists of users' datasets."""
+        used = self.compact()
+        keys: dict[Source, int] = {
+            source: source.first_probe.legacy_nested_key for source in used.user_sources
+        }
+        return key_of(*(keys.get(source, 0) for source in used.sources))
+
     def resolve_labels(self) -> None:
         """Read the labels and tasks that are not known yet."""
         if self.user_sources:
@@ -285,10 +293,6 @@ def _combined(parts: Sequence[Dataset], sources: tuple[Source, ...], index: Inde
     names = {part.names for part in parts if len(part)}
     has_own_targets = any(part.has_own_targets for part in parts)
     return Dataset(sources, index, names.pop() if len(names) == 1 else None, has_own_targets)
-
-
-def empty_dataset() -> Dataset:
-    return Dataset((), ArrayIndex.zeros(0))
 
 
 def _checked(indices: np.ndarray, size: int) -> np.ndarray:

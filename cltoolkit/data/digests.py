@@ -6,7 +6,8 @@ A file is hashed once. Its digest is cached under its *stamp*, a key of its name
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
+from enum import Enum
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -27,23 +28,42 @@ _INCOMPLETE = 0  # the state of a table that a signal has cut short
 
 def of_value(value: Any) -> int:
     """Hash the tensors, arrays, images, numbers and text in a nest. Other objects give a name."""
-    return key_of(*(part for leaf in fields.leaves(value) for part in _parts_of(leaf)))
+    return key_of(*_parts_of(value))
 
 
-def _parts_of(leaf: Any) -> list[Any]:
-    if isinstance(leaf, torch.Tensor):
-        dense = leaf.detach().cpu().to_dense().contiguous()
-        return [f"{dense.dtype}{list(dense.shape)}", dense.reshape(-1).view(torch.uint8).numpy()]
-    if isinstance(leaf, Image.Image):
-        return [f"{leaf.mode}{leaf.size}", leaf.tobytes()]
-    if isinstance(leaf, np.ndarray):
-        is_plain = leaf.dtype.kind in "biufc"
-        return [f"{leaf.dtype}{leaf.shape}", leaf if is_plain else of_value(leaf.tolist())]
-    if isinstance(leaf, list | tuple):
-        return [part for value in leaf for part in _parts_of(value)]
-    if isinstance(leaf, bytes):
-        return [leaf]
-    return [str(leaf) if isinstance(leaf, int | float | str | np.generic) else type(leaf).__name__]
+def _parts_of(value: Any) -> list[Any]:
+    if isinstance(value, torch.Tensor):
+        return [f"{value.dtype}{list(value.shape)}", bytes_of(value)]
+    if isinstance(value, Image.Image):
+        return [f"{value.mode}{value.size}{value.getpalette()}", value.tobytes()]
+    if isinstance(value, np.ndarray):
+        is_plain = value.dtype.kind in "biufc"
+        return [f"{value.dtype}{value.shape}", value if is_plain else of_value(value.tolist())]
+    if isinstance(value, bytes):
+        return [value]
+    if isinstance(value, int | float | str | np.generic | Enum | PurePath):
+        return [str(value)]
+    if (struct := fields.struct_of(value)) is None:
+        return [type(value).__name__]
+    inner = (part for one in struct.parts.values() for part in _parts_of(one))
+    return [len(struct.parts), *map(str, struct.parts), *inner]
+
+
+def bytes_of(tensor: torch.Tensor) -> np.ndarray:
+    """Return a tensor's values, of any type and layout, as flat uint8."""
+    flat = tensor.detach().cpu().to_dense().reshape(-1)
+    if flat.stride(0) != 1:  # with one element or none, it counts as contiguous all the same
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy()
+
+
+def is_whole(value: Any) -> bool:
+    """Whether its digest covers all that it stands for. Text may be the name of a file."""
+    kinds = torch.Tensor | Image.Image | bytes | int | float | np.number | np.bool_ | None
+    return all(
+        leaf.dtype.kind in "biufc" if isinstance(leaf, np.ndarray) else isinstance(leaf, kinds)
+        for leaf in fields.leaves(value)
+    )
 
 
 def of_rows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -6,8 +6,10 @@ or a struct of further fields. The functions at the end serve any batch, and a m
 
 import copy
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from types import SimpleNamespace
 from typing import Any
 
@@ -32,9 +34,7 @@ class Array:
         if len(shapes) > 1:
             raise InputError(
                 f"Samples whose {name} has the shapes {shapes[0]} and {shapes[-1]} cannot share a "
-                "batch. Resize images in the transform. To pad sequences, pass "
-                "collate_fn=cltoolkit.data.Collate(x=cltoolkit.data.Padded()), or a collate_fn of "
-                "your own. Tokens are padded if x is a dict with input_ids or an attention_mask."
+                f"batch. {_how_to_pad(name, shapes[0], shapes[-1])}"
             )
         return default_collate(values)
 
@@ -62,18 +62,32 @@ class Array:
         return batch.new_full((1, *batch.shape[1:]), is_size) if batch.ndim else batch
 
 
+def _how_to_pad(name: str, shape: tuple[int, ...], other: tuple[int, ...]) -> str:
+    """`name` is such as x['wave']."""
+    if name.endswith(("input_ids']", f"{MASK}']")):
+        return "Give a sample's tokens one dimension: call the tokenizer without return_tensors."
+    dim = next((dim for dim, (a, b) in enumerate(zip(shape, other, strict=False)) if a != b), 0)
+    schema = f"cltoolkit.data.Padded({f'dim={dim}' * bool(dim)})"
+    for key in reversed(re.findall(r"\[(.*?)\]", name)):
+        schema = f"{{{key}: {schema}}}"
+    return (
+        "Resize images in the transform. To pad sequences, pass "
+        f"collate_fn=cltoolkit.data.Collate({name[0]}={schema}), or a collate_fn of your own."
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Padded(Array):
     """A field whose samples differ in length along one dimension. They are padded at their ends.
 
     Attributes:
-        value: What fills the rest of each row.
+        value: What fills the rest of each row. By default it is 0, or `Collate`'s value for tokens.
         length: The length of every row. By default it is that of the batch's longest, and the
             model must then ignore the padding. A longer sample raises an error.
         dim: The dimension of a sample that varies, such as -1 for audio [channels, time].
     """
 
-    value: float = 0
+    value: float | None = None
     length: int | None = None
     dim: int = 0
 
@@ -101,8 +115,10 @@ class Padded(Array):
                 f"has the sizes {shapes[0]} and {shapes[-1]}. Set Padded's dim to the one that "
                 "varies."
             )
-        like = max(rows, key=len)  # an empty list has no type of its own
-        batch = like.new_full((len(rows), self.length or longest, *shapes[0]), self.value)
+        types = {row.dtype for row in rows if len(row)}  # an empty list has no type of its own
+        dtype = reduce(torch.promote_types, types or {rows[0].dtype})
+        shape = (len(rows), self.length or longest, *shapes[0])
+        batch = rows[0].new_full(shape, self.value or 0, dtype=dtype)
         for target, row in zip(batch, rows, strict=True):
             target[: len(row)] = row
         return batch.movedim(1, self.dim + (self.dim >= 0)).contiguous()
@@ -200,7 +216,8 @@ def struct_of(value: Any) -> Struct | None:
     if isinstance(value, Mapping):
         return Struct(dict(value), dict)
     if dataclasses.is_dataclass(kind):
-        names = [field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)]
+        declared = [field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)]
+        names = [*declared, *getattr(value, "__dict__", ())]  # `__post_init__` may have set more
     elif kind is SimpleNamespace or _is_model_output(value):
         names = list(vars(value))
     elif kind in pytree.SUPPORTED_NODES:

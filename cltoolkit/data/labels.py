@@ -75,6 +75,10 @@ def labels_of(source: Any) -> Labels:
     """Parse the `labels` and `classes` of a source."""
     name = type(source).__name__
     listed = source.labels
+    if callable(listed):
+        raise InputError(
+            f"{name}.labels is a method. Make it an attribute, with a label for each row."
+        )
     if len(listed) != len(source):
         raise InputError(f"{name} has {len(listed)} labels for {len(source)} rows. Give one each.")
     is_integers = isinstance(listed, np.ndarray) and listed.ndim == 1 and listed.dtype.kind in "iu"

@@ -13,12 +13,17 @@ import torch
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of, keys_of
+from cltoolkit.data import digests
 from cltoolkit.data.file_names import FileNames
 from cltoolkit.data.images.decoding import ImageFile
 from cltoolkit.data.images.forms import Form, as_record
 from cltoolkit.data.images.records import ImageRecord
 
 UNREAD = -1  # a label or task that is only known once the sample is read
+
+SPOT_ROWS = 16
+
+_TRAITS = np.dtype | torch.dtype | tuple | str
 
 serials = itertools.count()
 
@@ -95,13 +100,24 @@ class Source(ABC):
 
     @cached_property
     def _content_key(self) -> int:
+        if not callable(self.fingerprint):
+            raise InputError(f"{self._title}.fingerprint must be a method. Remove @property.")
         fingerprint = self.fingerprint()
         if not isinstance(fingerprint, int | np.integer | str | bytes):
             raise InputError(
                 f"{self._title}.fingerprint() returns {fingerprint!r}. Return a number or text "
                 "that changes with the data, such as cltoolkit.data.file_digest(path)."
             )
-        return key_of(fingerprint)  # type: ignore[arg-type]
+        is_ours = type(self).__module__.startswith("cltoolkit.")
+        return key_of(fingerprint, *([] if is_ours else self._spot_check()))  # type: ignore[arg-type]
+
+    def _spot_check(self) -> list[Any]:
+        """Return some contents. A user's two splits of one file may well have one fingerprint."""
+        return [len(self)]
+
+    @property
+    def _spot_rows(self) -> np.ndarray:
+        return np.unique(np.linspace(0, len(self) - 1, SPOT_ROWS).round().astype(np.int64))
 
     @property
     def _title(self) -> str:
@@ -163,9 +179,12 @@ class Packable(Source):
             return Sample(ImageFile(bytes(image), title, self.channels))
         record = image if isinstance(image, ImageRecord) else as_record(image)
         if record is None:
+            traits = (getattr(image, name, None) for name in ("dtype", "shape", "mode"))
+            kind = " ".join(str(trait) for trait in traits if isinstance(trait, _TRAITS))
             raise InputError(
-                f"{title} is a {type(image).__name__}. Let read_image return the bytes of an "
-                "image file, a grey or RGB PIL image, or a uint8 array [height, width, channels]."
+                f"{title} is a {type(image).__name__}{f' ({kind})' * bool(kind)}. Let "
+                "read_image return the bytes of an image file, a grey or RGB PIL image, or a uint8 "
+                "array [height, width, channels]."
             )
         return Sample(record)
 
@@ -174,6 +193,10 @@ class Packable(Source):
         for row in rows:
             image = self[row].x
             yield image.copy() if isinstance(image, ImageRecord) else image
+
+    def _spot_check(self) -> list[Any]:
+        images = self._images(self._spot_rows.tolist(), threads=1)
+        return [len(self), self.channels, *(image.data for image in images)]
 
     @property
     def _provenance(self) -> Provenance:
@@ -215,6 +238,27 @@ class Gatherable(Source):
                 f"{[column.shape for column in columns]}. Return x or (x, y), with the rows first."
             )
         return columns
+
+    def _spot_check(self) -> list[Any]:
+        return [len(self), digests.of_value(self._columns(self._spot_rows))]
+
+    def _check_order(self, rows: np.ndarray) -> None:
+        """Raise unless `gather` keeps the order of a list that is unsorted and has a row twice."""
+        asked = np.concatenate([rows[::-1], rows[:1]])
+        remedy = (
+            "Return the rows as they are asked for. If they must be read in order, use `unique, "
+            "back = np.unique(rows, return_inverse=True)` and return `table[unique][back]`."
+        )
+        try:
+            together = [column.copy() for column in self._columns(asked)]
+        except Exception as error:
+            raise InputError(f"{self._title}.gather raises {error!r}. {remedy}") from error
+        for place, row in enumerate(asked):
+            among_others = [column[place : place + 1] for column in together]
+            if digests.of_value(self._columns(np.array([row]))) != digests.of_value(among_others):
+                raise InputError(
+                    f"{self._title}.gather gives row {row} differently among other rows. {remedy}"
+                )
 
     @cached_property
     def _first_row(self) -> list[np.ndarray]:

@@ -106,7 +106,7 @@ class Buffer:
         added = np.full(len(add), self._current.index), add, self._current.train.targets[add]
         self.slots.set(np.concatenate([self.slots.held[keep], np.stack(added, 1)]))
         self._admitted = [np.arange(len(self))]
-        self._twin = None
+        self._drop_twin()
         for values in self.stored.values():
             values[: len(keep)] = values[keep]
             values[len(keep) :] = torch.nan
@@ -171,10 +171,13 @@ class Buffer:
         self._twin.follow(self.slots)
         return self._twin
 
+    def _drop_twin(self) -> None:
+        self._twin = self.slots.written = None
+
     def attach(self, key: int, copy: Copier, keeps_past: bool) -> None:
         """`copy` takes samples out of their sources, as a stream that keeps no past needs."""
         self.slots.key = key
-        self._twin = None
+        self._drop_twin()
         self._copy = copy
         self._keeps_past = keeps_past
         nothing = np.empty(0, np.int64)
@@ -249,6 +252,6 @@ class Buffer:
         self._earlier = HeldSamples(self.size)
         self._unrecovered = dict(grouped(held[: len(self), EXPERIENCE]))
         self._admitted = []
-        self._twin = None
+        self._drop_twin()
         self._experience = None
         self._recovered = []

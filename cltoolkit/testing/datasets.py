@@ -9,11 +9,13 @@ import numpy as np
 
 from cltoolkit.base.console import log, say
 from cltoolkit.base.errors import InputError, whole_number
-from cltoolkit.data import digests, fields
+from cltoolkit.base.keys import key_of
+from cltoolkit.data import digests
 from cltoolkit.data.convert import as_dataset
 from cltoolkit.data.dataset import Dataset
-from cltoolkit.data.source import Gatherable, Source
+from cltoolkit.data.source import Source
 from cltoolkit.data.user_code import isolation
+from cltoolkit.data.user_code.samples import whole
 from cltoolkit.data.user_code.seeding import seed_generators
 from cltoolkit.data.user_code.torch_dataset import TorchDataset
 from cltoolkit.loading.loader import make_loader
@@ -49,15 +51,16 @@ def check_dataset(
     if samples is not None:
         whole_number("samples", samples, 1)
     try:
-        whole = _isolated(partial(_length, dataset))
-        count = min(whole, samples or whole)
-        positions = np.unique(np.linspace(0, whole - 1, count).round().astype(np.int64))
+        size = _isolated(partial(_length, dataset))
+        count = min(size, samples or size)
+        positions = np.unique(np.linspace(0, size - 1, count).round().astype(np.int64))
         _check_samples(dataset, positions)
+        _check_labels(dataset, positions)
         _check_fingerprint(dataset)
         _check_batches(partial(_batches, dataset, positions, transform, collate_fn))
     except (InputError, isolation.ForkError) as error:
         raise AssertionError(str(error)) from None
-    say(f"The dataset passes: {len(positions):,} of its {whole:,} samples have been checked.")
+    say(f"The dataset passes: {len(positions):,} of its {size:,} samples have been checked.")
 
 
 def _isolated(work: Callable[[], Value]) -> Value:
@@ -96,6 +99,20 @@ def _check_samples(dataset: Any, positions: np.ndarray) -> None:
     )
 
 
+def _check_labels(dataset: Any, positions: np.ndarray) -> None:
+    def labels(seed: int) -> list[Any]:
+        samples = _samples(as_dataset(dataset), positions, seed)
+        return [whole(sample.y) for _, _, sample in samples]
+
+    first, second = (_isolated(partial(labels, seed)) for seed in range(2))
+    _require_same(
+        positions,
+        first,
+        second,
+        "has another label at each read. Draw random labels once, when the dataset is made.",
+    )
+
+
 def _require_same(positions: np.ndarray, first: list[int], second: list[int], how: str) -> None:
     for position, one, other in zip(positions, first, second, strict=True):
         if one != other:
@@ -117,34 +134,19 @@ def _read(dataset: Any, positions: np.ndarray) -> list[int]:
     return found
 
 
-def _samples(data: Dataset, positions: np.ndarray) -> Iterator[tuple[int, Source, Any]]:
+def _samples(
+    data: Dataset, positions: np.ndarray, seed: int = 0
+) -> Iterator[tuple[int, Source, Any]]:
     some = data.take(positions)
     for position, place, row in zip(positions.tolist(), some.source_of, some.rows, strict=True):
         source = some.sources[place]
-        seed_generators(position, getattr(source, "generators", {}))
+        seed_generators(key_of(seed, position), getattr(source, "generators", {}))
         try:
             yield position, source, source[int(row)]
         except InputError:
             raise
         except Exception as error:
             raise InputError(f"Sample {position} raises {error!r}.") from error
-    for source, _, rows in some.by_source():
-        if isinstance(source, Gatherable):
-            _check_gather(source, rows)
-
-
-def _check_gather(source: Gatherable, rows: np.ndarray) -> None:
-    asked = np.concatenate([rows[:_BATCH_SIZE][::-1], rows[:1]])
-    together = [column.copy() for column in source._columns(asked)]
-    for place, row in enumerate(asked):
-        alone = source._columns(np.array([row]))
-        if digests.of_value(alone) != digests.of_value(
-            fields.take(together, slice(place, place + 1))
-        ):
-            raise InputError(
-                f"{source._title}.gather gives row {row} differently among other rows. Return the "
-                "rows in the order that is asked for."
-            )
 
 
 def _check_fingerprint(dataset: Any) -> None:

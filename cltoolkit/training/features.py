@@ -17,13 +17,13 @@ from torch import nn
 
 from cltoolkit import distributed
 from cltoolkit.base import files, privacy
-from cltoolkit.base.console import log, say
+from cltoolkit.base.console import log, say, warn_once
 from cltoolkit.base.errors import InputError, Interrupted, explained
 from cltoolkit.base.keys import key_of
 from cltoolkit.checkpointing.values import digest
 from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.digests import is_whole
 from cltoolkit.data.formats.features import Features
-from cltoolkit.data.user_code.torch_dataset import TorchDataset
 from cltoolkit.training import identity
 from cltoolkit.training.trained import evaluating
 
@@ -60,6 +60,17 @@ def cached(
         with evaluating(module):
             return compute(images.take(places)).cpu().numpy()
 
+    def with_features(table: np.ndarray) -> Dataset:
+        return Dataset.of(Features(table, images.ids), images.targets, images.tasks, images.names)
+
+    if not _is_known_by_contents(images):
+        warn_once("Features are not stored, since the samples hold text or objects, as paths are.")
+        parts = []
+        for part in _parts(np.arange(len(images)), batch_size):
+            parts.append(outputs_of(part))
+            pause()
+        return with_features(np.concatenate(parts))
+
     digests = _exact_digests(images)
     distinct, places = np.unique(digests, return_index=True)
     # Rank 0 reads and writes, so the other ranks need not see the cache.
@@ -84,15 +95,18 @@ def cached(
         _flush(folder, unwritten)
         raise
     _flush(folder, unwritten)
-    table = np.stack([found[key] for key in digests.tolist()])
-    return Dataset.of(Features(table, images.ids), images.targets, images.tasks, images.names)
+    return with_features(np.stack([found[key] for key in digests.tolist()]))
+
+
+def _is_known_by_contents(images: Dataset) -> bool:
+    return all(is_whole(source.example(rows[0]).x) for source, _, rows in images.by_user_source())
 
 
 def _exact_digests(images: Dataset) -> np.ndarray:
     """A user's dataset is known to a resume by some of its samples. Here each one counts."""
     digests = images.digests()
-    for source, where, rows in images.by_source():
-        if type(source) is TorchDataset and source.has_code:
+    for source, where, rows in images.by_user_source():
+        if source.has_code:
             digests[where] = source.exact_digests(rows)
     return digests
 

@@ -29,10 +29,7 @@ from cltoolkit.training.trained import evaluating
 
 _MAX_ROWS = 16
 _MAX_COMPARED = 4
-_FIXED_LENGTH = (
-    "pad all rows to one length, with "
-    "collate_fn=cltoolkit.data.Collate(x=cltoolkit.data.Padded(length=...))"
-)
+_FIXED_LENGTH = "pad all rows to one length, with cltoolkit.data.Padded(length=...) in a Collate"
 
 
 class _Result(NamedTuple):

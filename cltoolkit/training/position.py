@@ -31,25 +31,30 @@ class Position:
     step: int = 0
     contents: int = 0  # a key of all data up to here
     legacy_data: int | None = None  # in its place, until a run of 0.1 has been checked by it
+    legacy_nested: int | None = None  # 0.1's second key. Format 1 and results.json have none
     plan: int | None = None  # a key of the phase that is under way
 
     def begin_experience(self, stop: "Stop") -> None:
         self.experience = stop.experience.index
         self.stage = "train"
         self.phase = 0
-        self.contents = stop.contents
+        self._take_contents(stop)
 
     def has_data_of(self, stop: "Stop") -> bool:
         if self.legacy_data is None:
             return stop.contents == self.contents
-        return stop.legacy_data == self.legacy_data
+        data, nested = stop.legacy_keys
+        return data == self.legacy_data and self.legacy_nested in (None, nested)
 
     def take_keys_of(self, stop: "Stop") -> None:
         """From here on, a run of 0.1 knows its data as a new run does."""
         if self.legacy_data is not None and stop.experience.validation is not None:
             self.plan = None
+        self._take_contents(stop)
+
+    def _take_contents(self, stop: "Stop") -> None:
         self.contents = stop.contents
-        self.legacy_data = None
+        self.legacy_data = self.legacy_nested = None
 
     def begin_phase(self, plan: int) -> None:
         if self.plan not in (None, plan):
@@ -100,7 +105,7 @@ class Stop(NamedTuple):
 
     experience: Experience
     contents: int  # a key of all data up to it
-    legacy_data: int  # the key that 0.1 had for that, if it was asked for
+    legacy_keys: tuple[int, int]  # those that 0.1 had for that, if they were asked for
     new_test: Dataset | None  # its test set, if no earlier experience had that one
 
 
@@ -114,12 +119,12 @@ def walk(
 
     Raises StopRequested on all ranks if a signal has cut that short, where it `can_stop`.
     """
-    contents = legacy_data = 0
+    contents = legacy_data = nested = 0
     tests: set[Dataset] = set()
     experiences = iter(stream)
 
     def arrive_at(experience: Experience | None) -> Stop | None:
-        nonlocal contents, legacy_data
+        nonlocal contents, legacy_data, nested
         if experience is None:
             return None
         prepare(experience)
@@ -129,14 +134,13 @@ def walk(
         contents = key_of(contents, *(part.fingerprint() for part in parts))
         if experience.index <= legacy_until:
             legacy_data = key_of(legacy_data, *(part.legacy_fingerprint() for part in parts))
-        return Stop(experience, contents, legacy_data, new_test)
+            nested = key_of(nested, *(part.legacy_nested_fingerprint() for part in parts))
+        return Stop(experience, contents, (legacy_data, nested), new_test)
 
     def next_stop() -> tuple[Stop | None, int]:
         if not can_stop:
             return arrive_at(next(experiences, None)), 0
-        if (
-            distributed.has_peers()
-        ):  # the user's stream may have collectives, which no rank may leave
+        if distributed.has_peers():  # no rank may leave a collective in the user's stream
             return preemption.stoppable(partial(arrive_at, next(experiences, None)))
         return preemption.stoppable(lambda: arrive_at(next(experiences, None)))
 

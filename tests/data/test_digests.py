@@ -15,6 +15,7 @@ from torch.utils.data import TensorDataset
 
 import cltoolkit as cl
 from cltoolkit.base import stopping
+from cltoolkit.data import digests
 from cltoolkit.data.formats import image_files
 from cltoolkit.data.store import packing
 from cltoolkit.launchers.processes import on_ranks
@@ -225,3 +226,29 @@ def test_caching_features_stops_at_a_signal_and_goes_on_from_there(tmp_path, mon
     resumed = fit(output=tmp_path / "run")
     assert len(calls) <= 20 + 3  # each later use computes one sample again
     assert torch.equal(resumed, fit(loader={"cache_dir": tmp_path / "other"}))
+
+
+def test_values_that_differ_only_in_their_structure_or_palette_have_other_digests():
+    palettes = [Image.new("P", (2, 2)) for _ in range(2)]
+    palettes[1].putpalette([1, 2, 3])
+    nests = {"a": [1, 2], "b": [3]}, {"a": [1], "b": [2, 3]}, {"c": [1], "b": [2, 3]}
+    values = [*palettes, *nests, Path("a"), Path("b"), torch.eye(3)[:1, 0], torch.eye(3)[:1, 1]]
+    assert len(set(map(digests.of_value, values))) == len(values)
+
+
+def test_features_of_samples_that_name_files_follow_the_files(tmp_path):
+    found = []
+
+    class Caches(cl.strategies.Callback):
+        def begin_experience(self, context):
+            features = context.cached(context.experience.train, torch.nn.Flatten())
+            found.append([x.item() for x, _ in features])
+
+    rows = [(str(tmp_path / f"{number}.npy"), number % 2) for number in range(4)]
+    for values in [0, 1, 2, 3], [0, 5, 6, 7], [4, 5, 8, 7]:
+        for (path, _), value in zip(rows, values, strict=True):
+            np.save(path, np.float32([value]))
+        benchmark = cl.benchmarks.from_stream([rows], rows, lambda x: torch.tensor(np.load(x)))
+        model = torch.nn.Linear(1, 2)
+        toys.trainer(model=model, callbacks=[Caches()], loader={"workers": 0}).fit(benchmark)
+        assert found.pop() == values

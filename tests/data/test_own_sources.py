@@ -12,6 +12,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 import cltoolkit as cl
+from cltoolkit.data.source import SPOT_ROWS
 from tests import toys
 from tests.loading.samples import assert_same, column, epoch, noise
 from tests.loading.test_torch_backend import Made
@@ -83,12 +84,12 @@ def test_a_packable_source_gives_the_batches_of_the_same_pixels(tmp_path, backen
 
 
 def test_a_packable_source_is_read_once_until_its_fingerprint_changes(tmp_path, cache):
-    assert cl.make_loader(Pngs(tmp_path / "all", noise(4), range(4)), 4).backend == "packed"
-    again = Pngs(tmp_path / "all", noise(4), range(4))
+    assert cl.make_loader(Pngs(tmp_path / "all", noise(40), range(40)), 4).backend == "packed"
+    again = Pngs(tmp_path / "all", noise(40), range(40))
     first = epoch(again)
-    assert again.reads == 0
+    assert again.reads <= 2 * SPOT_ROWS < len(again)
     assert_same(epoch(cl.data.from_store(next(cache.glob("stores/*")))), first)
-    changed = Pngs(tmp_path / "all", noise(4, seed=1), range(4))
+    changed = Pngs(tmp_path / "all", noise(40, seed=1), range(40))
     assert not torch.equal(column(epoch(changed)), column(first))
 
 
@@ -98,6 +99,36 @@ def test_rows_are_told_apart_whatever_their_digests(tmp_path, digests):
     source.digests = digests
     expected = epoch(cl.data.from_arrays(noise(4), range(4)))
     assert torch.equal(column(epoch(source)), column(expected))
+
+
+def test_two_splits_with_one_fingerprint_are_told_apart(tmp_path):
+    for seed in range(2):
+        split = Pngs(tmp_path / "all", noise(4, seed=seed), range(4))
+        split.fingerprint = lambda: "the file that holds both"
+        expected = epoch(cl.data.from_arrays(noise(4, seed=seed), range(4)))
+        assert torch.equal(column(epoch(split)), column(expected))
+    tables = [Table(np.full((4, 2), value), labels=range(4)) for value in (0.0, 1.0)]
+    plains = [Plain(), type("Other", (Plain,), {"__getitem__": lambda *_: (torch.ones(1), "a")})()]
+    plains[1].labels = plains[0].labels = None
+    for pair in tables, plains:
+        for source in pair:
+            source.fingerprint = lambda: 0
+        first, second = (cl.data.as_dataset(source).digests() for source in pair)
+        assert not np.isin(first, second).any()
+
+
+def test_a_gather_that_sorts_its_rows_or_returns_labels_is_refused():
+    table = Table(np.eye(4), labels=range(4))
+    table.gather = lambda rows: table.x[np.sort(rows)]
+    with pytest.raises(cl.InputError, match=r"differently among other rows.*np\.unique"):
+        epoch(table)
+    with pytest.raises(cl.InputError, match="let gather return x alone"):
+        epoch(Table(np.eye(4), np.arange(4), labels=[1, 0, 3, 2]))
+
+
+def test_check_dataset_finds_a_random_label():
+    with pytest.raises(AssertionError, match="another label at each read"):
+        cl.testing.check_dataset(Made(20, lambda row: (torch.ones(1), np.random.randint(9))))
 
 
 def test_a_gatherable_source_trains_with_labels_or_with_targets():
@@ -180,7 +211,7 @@ class ByProcess(Plain):
         (counting, "Sample 5 depends on the rows"),
         (reusing, "overwrites the sample before it"),
         (falsely_listed, "Sample 7 of Made has the label 1"),
-        (lambda: Sorting(np.eye(9), labels=range(9)), "in the order that is asked for"),
+        (lambda: Sorting(np.eye(9), labels=range(9)), "as they are asked for"),
         (ByProcess, r"fingerprint\(\) differs"),
     ],
 )

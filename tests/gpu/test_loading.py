@@ -70,7 +70,7 @@ def test_the_dataloader_pins_its_memory():
     data = cl.data.from_arrays(np.zeros((8, 4, 4), np.uint8), np.zeros(8))
     with cl.make_loader(data, 4, backend="torch", workers=1, device="cuda") as loader:
         list(loader)
-        assert loader._engine.backend("torch").dataloader.pin_memory
+        assert loader._engine.workers.dataloader.pin_memory
 
 
 def test_a_tokenizers_batch_reaches_the_gpu_as_what_it_was():

@@ -2,10 +2,11 @@
 
 import runpy
 import signal
+import sys
 from collections import UserDict
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import pytest
@@ -142,6 +143,91 @@ def test_tokens_get_a_mask_and_labels_are_padded_to_their_own_length():
     assert batch.x["input_ids"].tolist() == [[5, 6, 7], [5, 0, 0]]
     assert batch.x["attention_mask"].tolist() == [[1, 1, 1], [1, 0, 0]]
     assert batch.y.tolist() == [[8, -100], [8, 9]]
+
+
+@pytest.mark.parametrize("lengths", [(2, 2), (2, 3)])
+def test_a_length_for_the_ids_holds_for_all_fields_of_tokens(lengths):
+    collate = Collate(x={"input_ids": Padded(length=4)}, pad_token_id=9)
+    x, y = collate([({"input_ids": [1] * count}, [2] * count) for count in lengths])
+    assert x["input_ids"][0].tolist() == [1, 1, 9, 9]
+    assert x["attention_mask"][0].tolist() == [1, 1, 0, 0]
+    assert y[0].tolist() == [2, 2, -100, -100]
+
+
+def test_padding_keeps_floats_beside_a_longer_row_of_whole_numbers():
+    x, _ = Collate(x=Padded())([([0, 0], 0), ([0.5], 0), ([], 0)])
+    assert x.tolist() == [[0, 0], [0.5, 0], [0, 0]]
+
+
+def test_an_attribute_that_a_dataclass_derives_is_a_field():
+    @dataclass
+    class Measured:
+        wave: torch.Tensor
+
+        def __post_init__(self):
+            self.length = len(self.wave)
+
+    x, _ = Collate(x={"wave": Padded()})([(Measured(torch.ones(n)), 0) for n in (2, 4)])
+    assert x.length.tolist() == [2, 4]
+
+
+def test_the_remedy_for_unequal_shapes_can_be_copied():
+    rows = [({"audio": (torch.ones(2, n),)}, 0) for n in (2, 4)]
+    with pytest.raises(cl.InputError) as refusal:
+        Collate()(rows)
+    code = str(refusal.value).partition("collate_fn=")[2].partition(", or a")[0]
+    assert eval(code, {"cltoolkit": cl})(rows)[0]["audio"][0].shape == (2, 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("collate_fn", "message"),
+    [
+        (Collate, "cannot be given the samples"),
+        (lambda rows: (*Collate()(rows), torch.ones(len(rows))), r"\(\(x, lengths\), y\)"),
+    ],
+)
+def test_a_collate_fn_of_another_form_is_named(collate_fn, message):
+    with pytest.raises(cl.InputError, match=message):
+        toys.weights(toys.trainer(collate_fn=collate_fn, loader={"workers": 0}))
+
+
+SCRIPT = """
+import dataclasses, torch, cltoolkit as cl
+
+@dataclasses.dataclass
+class Clip:
+    wave: torch.Tensor
+
+class Clips(list):
+    def __getitem__(self, row):
+        return Clip(torch.full((2,), float(list.__getitem__(self, row)))), row % 2
+
+def checked(clip):
+    assert isinstance(clip, Clip)
+    return clip
+
+class Model(torch.nn.Linear):
+    def forward(self, clip):
+        return super().forward(checked(clip).wave)
+
+def stream():
+    for number in range(3):
+        yield Clips(range(number, number + 4))
+
+model = Model(2, 2)
+benchmark = cl.benchmarks.from_stream(stream, Clips(range(4)), checked, keep_past=False)
+optimizer = torch.optim.SGD(model.parameters())
+trainer = cl.Trainer(model, optimizer, cl.strategies.Replay(4), 4, loader={"workers": 1})
+assert trainer.fit(benchmark).steps == 3
+"""
+
+
+def test_a_sample_class_of_the_users_script_is_one_class_in_all_processes():
+    def run_as_main():
+        sys.modules["__main__"] = main = ModuleType("__main__")
+        exec(SCRIPT, vars(main))
+
+    on_ranks(1, run_as_main, timeout=60)
 
 
 class Tokenizer:

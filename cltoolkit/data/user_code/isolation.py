@@ -17,13 +17,12 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn, TypeVar
 
-import cloudpickle
 import psutil
 import torch
 
 from cltoolkit.base import stopping
 from cltoolkit.base.errors import STOP_SIGNALS
-from cltoolkit.data.user_code import inherited_files
+from cltoolkit.data.user_code import inherited_files, script_classes
 
 Value = TypeVar("Value")
 
@@ -109,7 +108,7 @@ def _serve(
         except Exception as error:
             ending = _portable(error)
         _flush()
-        sender.send_bytes(cloudpickle.dumps(ending))
+        sender.send_bytes(script_classes.dumps(ending))
     finally:
         os._exit(0)
 
@@ -120,10 +119,10 @@ def _send_all(values: Iterable[Any], sender: Connection) -> None:
     for value in values:
         waiting.append(value)
         if len(waiting) == _MESSAGE_VALUES or time.monotonic() - sent > _MESSAGE_SECONDS:
-            sender.send_bytes(cloudpickle.dumps(waiting))
+            sender.send_bytes(script_classes.dumps(waiting))
             waiting = []
             sent = time.monotonic()
-    sender.send_bytes(cloudpickle.dumps(waiting))
+    sender.send_bytes(script_classes.dumps(waiting))
 
 
 def _portable(error: Exception) -> Exception:

@@ -28,6 +28,8 @@ import numpy as np
 import torch
 import xxhash
 
+from cltoolkit.data.digests import bytes_of
+
 Parts = Iterable[tuple[Any, Any]]  # each with its name or place
 
 # Longer containers hold samples, not parts, and a look at each would take as long as the data is.
@@ -173,7 +175,7 @@ class _Hash(io.RawIOBase):
         if isinstance(value, torch.Tensor) and (value.device.type != "cpu" or value.is_shared()):
             self.write(b"")  # workers cannot use the first, and they see a write to the second
         elif isinstance(value, torch.Tensor):
-            self.add_contents(value.detach().to_dense().reshape(-1).view(torch.uint8).numpy())
+            self.add_contents(bytes_of(value))
         elif isinstance(value, np.memmap) and value.mode != "c":
             self.write(b"")  # workers see a write to its file
         elif isinstance(value, np.ndarray) and value.dtype != object:

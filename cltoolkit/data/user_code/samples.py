@@ -48,10 +48,12 @@ def is_whole_row(sample: Sample) -> bool:
 
 def require_input(sample: Sample) -> Sample:
     if is_whole_row(sample):
+        label = only_key(sample.x, LABEL_KEYS) or "label"
+        inputs = [key for key in sample.x if key != label]
         raise InputError(
             f"A dataset returned a dict with the keys {list(sample.x)}, which do not say which is "
-            'the input and which the label. Name them: cl.data.from_rows(dataset, x="image", '
-            'y="label").'
+            f"the input and which the label. Name them, as in cl.data.from_rows(dataset, "
+            f"x={inputs}, y={label!r}). With one key in place of a list, x is that value."
         )
     return sample
 

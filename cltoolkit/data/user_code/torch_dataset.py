@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 from torch.utils.data import TensorDataset
 
 from cltoolkit.base import stopping
@@ -37,7 +38,8 @@ class Probe(NamedTuple):
     is_repeatable: bool
     labels: dict[int, int | None]  # by row; None where y is no integer
     has_tasks: bool
-    legacy_key: int
+    legacy_key: int  # the two keys that the checkpoints of 0.1 hold
+    legacy_nested_key: int
 
 
 class TorchDataset(Source):
@@ -143,6 +145,7 @@ class TorchDataset(Source):
         keys = [digests.of_value([sample[:3] for sample in reading]) for reading in readings]
         label_keys = [digests.of_value([sample.y for sample in reading]) for reading in readings]
         steady = next((found[0] for found in (keys, label_keys) if len(set(found)) == 1), 0)
+        leaves = pytree.tree_leaves([[sample.x, sample.y] for sample in samples])
         return Probe(
             size,
             key=key_of(size, steady),
@@ -150,6 +153,7 @@ class TorchDataset(Source):
             labels={row: _integer(sample.y) for row, sample in zip(rows, samples, strict=True)},
             has_tasks=any(sample.task is not None for sample in samples),
             legacy_key=key_of(size, *(_legacy(part) for sample in samples for part in sample[:2])),
+            legacy_nested_key=key_of(size, *map(_legacy, leaves)),
         )
 
     def _tolerated(self, rows: list[int], must_read: bool = False) -> Iterator[Sample]:
@@ -181,7 +185,8 @@ class TorchDataset(Source):
                 f"{self._title} gives another sample each time that a row is read, so it has a "
                 "generator that cannot be seeded. Batches would differ with the number of workers "
                 "or ranks, and after a resume. Draw from the global generators of torch, numpy or "
-                "random, or from one that the dataset keeps as an attribute."
+                "random, or from one that the dataset keeps as an attribute. If it changes its "
+                "stored data in place, work on a copy."
             )
         return self.first_probe.key
 
@@ -291,6 +296,8 @@ class TorchDataset(Source):
                 " Other targets are floats or tensors, and need an objective such as "
                 "cltoolkit.objectives.Regression(), on a benchmark from from_stream."
             )
+            if isinstance(value, str):
+                other = " Number the class names, or read dict rows with cltoolkit.data.from_rows."
             raise InputError(
                 f"Sample {row} of {self._title} has the {kind} {value!r}. "
                 f"A {kind} must be a whole number from 0.{other * (kind == 'label')}"
@@ -303,7 +310,7 @@ class UserSource(TorchDataset):
 
     def fingerprint(self) -> Any:
         (key,) = self.isolated(lambda: [self.dataset._content_key])
-        return key
+        return key_of(key, self._id_key)  # as `Source._spot_check`, but under a fixed seed
 
     def digests(self, rows: np.ndarray) -> np.ndarray:
         if type(self.dataset).digests is Source.digests:
@@ -325,8 +332,8 @@ def _size_in_bytes(leaf: Any) -> int:
 def _digests_of_tensors(tensors: Sequence[torch.Tensor], rows: np.ndarray) -> np.ndarray:
     columns = []
     for tensor in tensors:
-        own = tensor.detach()[torch.from_numpy(rows)].cpu().to_dense().contiguous()
-        data = own.reshape(len(rows), -1).view(torch.uint8).numpy()
+        own = tensor.detach()[torch.from_numpy(rows)]
+        data = digests.bytes_of(own).reshape(len(rows), -1)
         columns.append(digests.of_rows(data, np.arange(len(rows))) ^ key_of(str(own.dtype)))
     return digests.of_rows(np.stack(columns, axis=1), np.arange(len(rows)))
 

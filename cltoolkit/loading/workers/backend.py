@@ -29,8 +29,9 @@ from cltoolkit.base.options import LoaderOptions
 from cltoolkit.data import digests, fields
 from cltoolkit.data.dataset import Dataset
 from cltoolkit.data.formats.image_files import ImageFiles
+from cltoolkit.data.images.records import ImageRecord
 from cltoolkit.data.source import Source
-from cltoolkit.data.user_code import inherited_files, isolation
+from cltoolkit.data.user_code import inherited_files, isolation, script_classes
 from cltoolkit.data.user_code.isolation import FORKS
 from cltoolkit.data.user_code.seeding import Generators, seeded
 from cltoolkit.data.user_code.torch_dataset import TorchDataset
@@ -110,7 +111,7 @@ class TorchBackend:
                 keys, groups = job.draw.key, job.draw.group
                 if not len(rows):  # one row shows the shapes
                     rows, keys, groups = work.data.take(_ZERO), _ZERO, _ZERO
-                parts = [_part(len(rows), references[own[0]], *own) for own in rows.by_source()]
+                parts = [self._part(rows, references[own[0]], *own) for own in rows.by_source()]
                 yield self._request(rows, parts, keys, groups, sent[work.pipelines])
 
         unsent = requests()
@@ -133,6 +134,16 @@ class TorchBackend:
         if isinstance(source, TorchDataset):
             return source
         return store or (source if isinstance(source, ImageFiles) else None)
+
+    def _part(
+        self, batch: Dataset, sent: Reference | None, source: Source, where: Any, rows: np.ndarray
+    ) -> Part:
+        own = rows.tolist()
+        samples: Any = sent or {row: source[row] for row in dict.fromkeys(own)}
+        has_workers = self.dataloader is not None and self.dataloader.num_workers > 0
+        if sent is None and has_workers and not isinstance(samples[own[0]].x, ImageRecord):
+            samples = script_classes.dumps(samples)  # in the queue's thread, a failure would hang
+        return Part(np.arange(len(batch))[where].tolist(), own, samples, source._form)
 
     def _request(
         self,
@@ -188,7 +199,9 @@ class TorchBackend:
         if self.dataloader.num_workers != (0 if in_process else self.tuning.workers):
             return True
         sender = self._sender
-        return sender is not None and any(
+        if sender is None:
+            return False
+        return sender.lacks_classes() or any(
             sender.has_sent(value) and self._states.has_changed(value) for value in needed
         )
 
@@ -299,14 +312,6 @@ warnings.filterwarnings("ignore", "This DataLoader will create")
 
 def _rows_of(source: Source, data: Dataset) -> np.ndarray:
     return next((rows for own, _, rows in data.by_source() if own is source), _ZERO[:0])
-
-
-def _part(
-    size: int, reference: Reference | None, source: Source, where: Any, rows: np.ndarray
-) -> Part:
-    own = rows.tolist()
-    samples = reference or {row: source[row] for row in dict.fromkeys(own)}
-    return Part(np.arange(size)[where].tolist(), own, samples, source._form)
 
 
 def _chunk(result: BatchResult, job: Job, rows: Dataset, pipelines: Pipelines) -> Chunk:

@@ -15,9 +15,18 @@ from cltoolkit.data.user_code.samples import LABEL_KEYS, only_key
 
 def collate_with_own(samples: list[Any], ys: list[Any], pipelines: Pipelines) -> tuple[Any, Any]:
     """`ys` is each sample's target."""
-    x, y = _pair(pipelines.collate(list(samples)))
+    collated = pipelines.collate(list(samples))
+    x, y = _pair(collated)
     if not pipelines.keeps_rows:
         return x, y
+    has_tasks = "task" in samples[0] if isinstance(samples[0], Mapping) else len(samples[0]) == 3
+    if isinstance(collated, tuple | list) and len(collated) == 3 and not has_tasks:
+        raise InputError(
+            "collate_fn returns three values, and the model gets only the first. Put all of its "
+            "inputs into that one, as in ((x, lengths), y)."
+        )
+    if type(y) in (list, tuple) and all(type(label) is int for label in y):
+        y = torch.tensor(y)
     count = len(samples)
     if _is_ambiguous([x, y], count):
         larger = _pair(pipelines.collate([copy.deepcopy(samples[0]) for _ in range(count + 1)]))

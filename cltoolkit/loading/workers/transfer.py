@@ -15,6 +15,7 @@ import cloudpickle
 import numpy as np
 
 from cltoolkit.augment.pipelines import Pipelines
+from cltoolkit.data.user_code import script_classes
 from cltoolkit.data.user_code.object_graph import State, state_of
 from cltoolkit.data.user_code.torch_dataset import TorchDataset
 
@@ -126,9 +127,15 @@ class Sender:
         self._folder = Path(tempfile.mkdtemp(prefix="cltoolkit-"))
         self._sent: weakref.WeakKeyDictionary[Any, Reference] = weakref.WeakKeyDictionary()
         self.close = weakref.finalize(self, _remove, self._folder, os.getpid())
+        self._classes = script_classes.defined()
+        script_classes.register(self._classes)
         states.forget()
         for value in list(registry.values.values()) if inherits else ():
             states.note(value)
+
+    def lacks_classes(self) -> bool:
+        """Whether the script has defined a class since the workers started."""
+        return not set(script_classes.defined()) <= set(self._classes)
 
     def has_sent(self, value: Any) -> bool:
         return value in self._sent or self._registry.add(value).number in self._inherited

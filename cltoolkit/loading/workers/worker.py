@@ -32,7 +32,7 @@ class Part(NamedTuple):
 
     places: list[int]  # in the batch
     rows: list[int]
-    source: Reference | dict[int, Sample]  # what a worker reads, or else the samples by row
+    source: Reference | dict[int, Sample] | bytes  # what to read, or the samples, or their pickle
     form: Form | None
 
 
@@ -134,6 +134,7 @@ class Worker:
         keys = request.keys.tolist()
         for places, rows, source, form in request.parts:
             source = self.registry.get(source) if isinstance(source, Reference) else source
+            source = pickle.loads(source) if isinstance(source, bytes) else source
             if isinstance(source, TorchDataset):
                 for place, row in zip(places, rows, strict=True):
                     samples[place] = self._read_own(source, row, keys[place] ^ 2)
