@@ -130,7 +130,7 @@ class Chunk(NamedTuple):
     """What a backend yields for a job."""
 
     job: Job
-    labels: np.ndarray  # from `labels_of`
+    labels: np.ndarray  # from `labels_of`. If the blocks have a y, it may lack its first row
     blocks: Block | Iterable[Block]  # one for all steps, or one for each
 
 

@@ -47,6 +47,8 @@ class GatherBackend:
     def chunks(self, work: Pass) -> Generator[Chunk, None, None]:
         steps = min(max(JOB_ROWS // max(work.local_batch_size, 1), 1), MAX_JOB_STEPS)
         taken = ((job, work.data.take(job.positions)) for job in work.jobs(steps))
+        sources: Any = work.data.sources
+        has_targets = any(len(source._first_row) > 1 for source in sources)
         jobs_to_read_ahead = 0
         for present, following in pairwise(chain(taken, [None])):
             assert present is not None
@@ -54,7 +56,8 @@ class GatherBackend:
             reads_before = _disk_reads()
             if jobs_to_read_ahead > 0 and following is not None:
                 _read_ahead(following[1])
-            yield Chunk(job, labels_of(job, rows), _gathered(rows, job.sizes))
+            labels = labels_of(job, rows)[1 if has_targets else 0 :]
+            yield Chunk(job, labels, _gathered(rows, job.sizes))
             has_read = _disk_reads() > reads_before
             jobs_to_read_ahead = JOBS_READ_AHEAD if has_read else jobs_to_read_ahead - 1
 

@@ -15,6 +15,8 @@ import torch
 from cltoolkit.data import fields
 from cltoolkit.loading.batch import Batch, Block, Chunk
 
+_LABEL_COLUMNS = 5
+
 
 class DevicePrefetcher:
     def __init__(self, device: torch.device, pin_memory: bool, channels_last: bool) -> None:
@@ -40,6 +42,8 @@ class DevicePrefetcher:
                 else:
                     steps = map(self._step, blocks)  # type: ignore[arg-type]
                 columns = [_pieces(column, sizes) for column in numbers]  # cheaper all at once
+                if len(columns) < _LABEL_COLUMNS:
+                    columns.insert(0, [None] * len(sizes))
                 for (x, y), label, *rest, local, whole in zip(
                     steps, *columns, local_counts, global_counts, strict=True
                 ):

@@ -3,6 +3,9 @@
 To look into one: `judge.complaints([Case(...)])`.
 """
 
+from functools import cache
+from itertools import takewhile
+
 import pytest
 
 from tests.generated import cases, judge
@@ -33,8 +36,28 @@ def firsts(always, under_stress, together):
     return [pytest.param(first, marks=marks[first >= always]) for first in starts]
 
 
-@pytest.mark.parametrize("first", firsts(ALWAYS, UNDER_STRESS, TOGETHER))
-def test_a_generated_run_is_the_oracles_and_no_circumstance_changes_it(first):
+@cache
+def usual_seeds():
+    """The lowest seeds that between them draw every value, and further ones up to ALWAYS."""
+    # test_every_strategy.py has each strategy, and `make stress` draws each.
+    axes = [axis for axis in cases.AXES if axis != "strategy"]
+    missing = {(axis, value) for axis in axes for value in cases.AXES[axis]}
+    needed = []
+    for seed in takewhile(lambda _: missing, range(UNDER_STRESS)):
+        if new := missing & set(vars(cases.draw(seed)).items()):
+            needed.append(seed)
+            missing -= new
+    return list(dict.fromkeys([*needed, *range(ALWAYS)]))[:ALWAYS]
+
+
+@pytest.mark.slow
+def test_a_generated_run_is_the_oracles_and_no_circumstance_changes_it():
+    check(usual_seeds())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("first", range(0, UNDER_STRESS, TOGETHER))
+def test_so_are_many_more(first):
     check(range(first, first + TOGETHER))
 
 
@@ -45,7 +68,7 @@ def test_nor_does_a_gpu(first):
 
 
 def test_every_value_of_every_axis_is_drawn_in_each_run_of_the_tests():
-    drawn = [vars(cases.draw(seed)) for seed in range(ALWAYS)]
+    drawn = [vars(cases.draw(seed)) for seed in usual_seeds()]
     for axis, values in cases.AXES.items():
-        if axis != "strategy":  # test_every_strategy.py has each, and `make stress` draws each
+        if axis != "strategy":
             assert {case[axis] for case in drawn} == set(values), axis
