@@ -4,7 +4,6 @@ To look into one: `judge.complaints([Case(...)])`.
 """
 
 from functools import cache
-from itertools import takewhile
 
 import pytest
 
@@ -43,8 +42,8 @@ def usual_seeds():
     axes = [axis for axis in cases.AXES if axis != "strategy"]
     missing = {(axis, value) for axis in axes for value in cases.AXES[axis]}
     needed = []
-    for seed in takewhile(lambda _: missing, range(UNDER_STRESS)):
-        if new := missing & set(vars(cases.draw(seed)).items()):
+    for seed in range(UNDER_STRESS):
+        if missing and (new := missing & set(vars(cases.draw(seed)).items())):
             needed.append(seed)
             missing -= new
     return list(dict.fromkeys([*needed, *range(ALWAYS)]))[:ALWAYS]
