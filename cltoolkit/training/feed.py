@@ -12,7 +12,6 @@ import torch
 
 from cltoolkit import distributed
 from cltoolkit.augment.pipelines import UNTRANSFORMED, Pipelines
-from cltoolkit.base.console import warn_once
 from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.base.keys import key_of
 from cltoolkit.benchmarks.stream import Experience
@@ -106,7 +105,7 @@ class Feed:
         self._are_features = are_features(self.data)
         self.epoch_steps = 0  # a later phase may draw on a buffer that is still empty
         if drop_last and not steps and 0 < len(parts[0]) < sizes[0]:
-            _say_dropped(experience, phase, len(parts[0]), sizes[0])
+            _refuse_dropping_all(experience, phase, len(parts[0]), sizes[0])
         elif len(parts[0]) or phase == 0:
             lead = None if steps else 0
             batch_size = round(sum(sizes)) or 1
@@ -277,13 +276,12 @@ def weighted(layout: Layout, columns: Columns, objective: Objective) -> Layout:
     return layout._replace(weights=distributed.total(torch.stack(own)))
 
 
-def _say_dropped(experience: Experience, phase: int, count: int, batch_size: Any) -> None:
-    if experience.index == phase == 0:
-        raise InputError(
-            f"The first experience has {count} samples, and drop_last drops every batch of under "
-            f"{batch_size}, so it would not be trained on. Lower batch_size, or unset drop_last."
-        )
-    warn_once("drop_last has dropped a whole experience or phase, which has no full batch.")
+def _refuse_dropping_all(experience: Experience, phase: int, count: int, batch_size: Any) -> None:
+    where = f"Phase {phase} of experience" if phase else "Experience"
+    raise InputError(
+        f"{where} {experience.index} has {count} samples, and drop_last drops every batch of under "
+        f"{batch_size}, so it would not be trained on. Lower batch_size, or unset drop_last."
+    )
 
 
 def _check(groups: Sequence[Group], buffers: list[Buffer]) -> None:

@@ -96,7 +96,8 @@ def is_sound(case):
         not case.output and (case.change != "nothing" or case.pause == "extension"),
         case.evaluation == "all sets" and case.scenario in ("stream", "tasks"),
         case.drop_last and case.scenario == "online" and case.batch_size > 8,
-        case.drop_last and strategy == "bic" and case.batch_size > 8,
+        case.drop_last and strategy == "bic" and case.batch_size > 3,  # these two end on few rows
+        case.drop_last and strategy == "dynamic-er" and case.batch_size > 8,
         case.pause == "none" and (case.later_ranks, case.later_parallel) != (1, "ddp"),
     ]
     return not any(unsound)

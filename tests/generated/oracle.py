@@ -86,9 +86,7 @@ def train_experience(case, model, optimizer, data, notes):
     steps = sum(map(len, notes.epochs.values()))
     make = ingredients.scheduler_of(case, optimizer)
     scheduler = make and make(optimizer, max(steps, 1))
-    assert len(notes.epochs) == case.epochs * (
-        len(notes.train) >= case.batch_size or not case.drop_last
-    )
+    assert len(notes.epochs) == case.epochs
     for batches in notes.epochs.values():
         rows = [row for groups in batches for row in groups[0]]
         dropped = len(notes.train) % case.batch_size if case.drop_last else 0

@@ -364,6 +364,13 @@ def test_drop_last_drops_a_short_batch_and_an_even_rest_stays_even():
         sizes_of(31, drop_last=True)
 
 
+def test_drop_last_never_skips_a_later_experience():
+    images = toys.images()
+    stream = cl.benchmarks.from_stream([images, images.subset(range(7))], images)
+    with pytest.raises(cl.InputError, match="Experience 1 has 7 samples, and drop_last"):
+        toys.weights(toys.trainer(drop_last=True), stream)
+
+
 def test_the_signals_example_ends_alike_on_three_ranks_and_through_a_kill(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "signals.py"
 
