@@ -180,3 +180,8 @@ def grouped(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     starts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(values)]
     for start, stop in pairwise(starts):
         yield int(ordered[start]), order[start:stop]
+
+
+def spread(size: int, count: int) -> np.ndarray:
+    """Return up to `count` of `size` rows, evenly spaced from the first to the last."""
+    return np.unique(np.linspace(0, size - 1, min(size, count)).round().astype(np.int64))

@@ -18,6 +18,7 @@ from cltoolkit.data.file_names import FileNames
 from cltoolkit.data.images.decoding import ImageFile
 from cltoolkit.data.images.forms import Form, as_record
 from cltoolkit.data.images.records import ImageRecord
+from cltoolkit.data.index import spread
 
 UNREAD = -1  # a label or task that is only known once the sample is read
 
@@ -117,7 +118,7 @@ class Source(ABC):
 
     @property
     def _spot_rows(self) -> np.ndarray:
-        return np.unique(np.linspace(0, len(self) - 1, SPOT_ROWS).round().astype(np.int64))
+        return spread(len(self), SPOT_ROWS)
 
     @property
     def _title(self) -> str:

@@ -107,15 +107,13 @@ class HeldSamples:
 
     def _merge(self, batches: list[Copies]) -> None:
         """No pixel is copied."""
-        in_use = [
-            slots[self._index.source_of[slots] == self._place_of[batch]]
-            for batch, slots in ((batch, self._copies[batch]) for batch in batches)
-        ]
-        samples = [
-            batch[row]
-            for batch, slots in zip(batches, in_use, strict=True)
-            for row in self._index.rows[slots].tolist()
-        ]
+        in_use = []
+        samples = []
+        for batch in batches:
+            written = self._copies[batch]
+            own = written[self._index.source_of[written] == self._place_of[batch]]
+            in_use.append(own)
+            samples += [batch[row] for row in self._index.rows[own].tolist()]
         slots = np.concatenate(in_use)
         old = self.dataset.take(slots)
         merged = Dataset.of(copies_of(samples, old.ids), old.known_targets, old.known_tasks)

@@ -13,6 +13,7 @@ from cltoolkit.base.keys import key_of
 from cltoolkit.data import digests
 from cltoolkit.data.convert import as_dataset
 from cltoolkit.data.dataset import Dataset
+from cltoolkit.data.index import spread
 from cltoolkit.data.source import Source
 from cltoolkit.data.user_code import isolation
 from cltoolkit.data.user_code.samples import whole
@@ -52,8 +53,7 @@ def check_dataset(
         whole_number("samples", samples, 1)
     try:
         size = _isolated(partial(_length, dataset))
-        count = min(size, samples or size)
-        positions = np.unique(np.linspace(0, size - 1, count).round().astype(np.int64))
+        positions = spread(size, samples or size)
         _check_samples(dataset, positions)
         _check_labels(dataset, positions)
         _check_fingerprint(dataset)

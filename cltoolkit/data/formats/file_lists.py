@@ -5,14 +5,13 @@ import unicodedata
 from functools import cache
 from pathlib import Path
 
-import numpy as np
-
 from cltoolkit.base import files
 from cltoolkit.base.errors import InputError
 from cltoolkit.data.dataset import Dataset
 from cltoolkit.data.formats.folders import from_files
 from cltoolkit.data.formats.list_parser import ListParser
 from cltoolkit.data.formats.typed_labels import check_names
+from cltoolkit.data.index import spread
 from cltoolkit.data.labels import Column, parse_labels
 from cltoolkit.data.locations import Location
 
@@ -88,7 +87,7 @@ def spot_check(
     listing: Path, numbers: tuple[int, ...], names: tuple[str, ...], folder: Path, skip_bad: bool
 ) -> None:
     """Check an even spread of the files, so that a wrong root or a lost folder shows at once."""
-    rows = np.unique(np.linspace(0, len(names) - 1, _SPOT_CHECKS).round().astype(int)).tolist()
+    rows = spread(len(names), _SPOT_CHECKS).tolist()
     missing = [row for row in rows if not os.path.isfile(folder / names[row])]
     if len(missing) == len(rows):
         remedy = "Set benchmark.root (root in Python) to the folder that the paths start from."

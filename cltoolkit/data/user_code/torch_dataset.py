@@ -16,6 +16,7 @@ from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
 from cltoolkit.data import digests, fields
 from cltoolkit.data.images.decoding import as_pixels
+from cltoolkit.data.index import spread
 from cltoolkit.data.source import UNREAD, Sample, Source
 from cltoolkit.data.user_code import isolation
 from cltoolkit.data.user_code.samples import as_sample, require_input, whole
@@ -198,7 +199,7 @@ class TorchDataset(Source):
 
         def sampled() -> Iterator[int]:
             size = 0
-            for sample in self._tolerated(_spread(self.size, FINGERPRINT_SAMPLES)):
+            for sample in self._tolerated(_interleaved(self.size, FINGERPRINT_SAMPLES)):
                 yield digests.of_value(sample[:3])
                 size += sum(map(_size_in_bytes, fields.leaves(sample[:2])))
                 if size > FINGERPRINT_BYTES:
@@ -319,9 +320,9 @@ class UserSource(TorchDataset):
         return found
 
 
-def _spread(size: int, count: int) -> list[int]:
+def _interleaved(size: int, count: int) -> list[int]:
     """Return up to `count` rows, in an order of which every beginning covers the whole dataset."""
-    rows = np.unique(np.linspace(0, size - 1, min(size, count)).round().astype(int))
+    rows = spread(size, count)
     return rows[np.argsort(np.arange(len(rows)) * (5**0.5 - 1) / 2 % 1)].tolist()
 
 
