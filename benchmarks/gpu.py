@@ -136,7 +136,7 @@ def main() -> None:
     photos = Workload("L", "", os.path.join(tempfile.gettempdir(), "cltoolkit-benchmarks"))
     cases = [CASES[number] for number in arguments.cases]
     if any(case.side > 32 for case in cases):
-        distributed.on_first(photos.generate)
+        distributed.run_on_rank0(photos.generate)
     pixels = np.random.default_rng(0).integers(0, 256, (50_000, 32, 32, 3), np.uint8)
     arrays = cl.data.from_arrays(pixels, np.arange(len(pixels)) % 2)
     cpus = len(os.sched_getaffinity(0))

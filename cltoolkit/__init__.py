@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from cltoolkit.base.version import VERSION
 
 if TYPE_CHECKING:
-    from cltoolkit import benchmarks, data, models, objectives, strategies, testing
+    from cltoolkit import benchmarks, data, distributed, models, objectives, strategies, testing
     from cltoolkit.base.errors import InputError, Interrupted
     from cltoolkit.benchmarks import enable_ffcv
     from cltoolkit.launchers import submit
@@ -33,6 +33,7 @@ __all__ = [
     "Trainer",
     "benchmarks",
     "data",
+    "distributed",
     "enable_ffcv",
     "make_loader",
     "models",

@@ -28,12 +28,15 @@ from cltoolkit.base import heartbeat, ranks, stopping
 from cltoolkit.base.console import log, say, warn_once
 from cltoolkit.base.errors import InputError, Interrupted
 
+__all__ = ["start"]
+
 # Ranks may wait this long while one of them downloads or packs. The watchdog finds real hangs.
 TIMEOUT = timedelta(hours=12)
 _MEETING_TIMEOUT = timedelta(minutes=30)
 _LATE_SECONDS = 120  # after which a rank says whom it waits for
 _GLOO_SECONDS = 0.1  # its threads need microseconds, once the kernel has scheduled them
 _PIECE_BYTES = 2**24
+_POLL_SECONDS = 2e-4
 
 Value = TypeVar("Value")
 
@@ -322,14 +325,14 @@ def _host_group() -> Any:
     return _host_groups[world]
 
 
-def total(tensor: torch.Tensor) -> torch.Tensor:
+def all_reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
     """Sum `tensor` over ranks, in place."""
     if has_peers():
         dist.all_reduce(tensor, group=None if tensor.is_cuda else _host_group())
     return tensor
 
 
-def copy_from_first(tensors: Iterable[torch.Tensor]) -> None:
+def broadcast(tensors: Iterable[torch.Tensor]) -> None:
     """Overwrite `tensors` with rank 0's."""
     for tensor in tensors if has_peers() else ():
         shared = tensor.detach().contiguous()
@@ -352,18 +355,28 @@ def broadcast_bytes(data: bytes, size: int) -> bytes:
     return data if rank() == 0 else received.getvalue()
 
 
-def start_maximum(values: list[int]) -> Callable[[], list[int]]:
-    """Begin taking the maximum over ranks of each value. Call the result to wait for them."""
+def all_reduce_max_async(values: list[int], interruptible: bool = False) -> Callable[[], list[int]]:
+    """Begin taking the maximum over ranks of each value. Call the result to wait for them.
+
+    With `interruptible`, Python's signal handlers run during that wait.
+    """
     if not has_peers():
         return lambda: values
     tensor = torch.tensor(values)
     work = dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_host_group(), async_op=True)
 
     def finish() -> list[int]:
+        while interruptible and not work.is_completed():
+            time.sleep(_POLL_SECONDS)
         work.wait()
         return tensor.tolist()
 
     return finish
+
+
+def all_reduce_max(values: list[int]) -> list[int]:
+    """Return the maximum over ranks of each value."""
+    return all_reduce_max_async(values)()
 
 
 def gather(value: Value) -> list[Value]:
@@ -374,7 +387,7 @@ def gather(value: Value) -> list[Value]:
     return values
 
 
-def gather_on_first(value: Value) -> list[Value]:
+def gather_on_rank0(value: Value) -> list[Value]:
     """Every rank's `value` on rank 0, and an empty list elsewhere."""
     values = [value] * world_size() if rank() == 0 else []
     if has_peers():
@@ -382,7 +395,7 @@ def gather_on_first(value: Value) -> list[Value]:
     return values
 
 
-def on_first(work: Callable[[], Value]) -> Value:
+def run_on_rank0(work: Callable[[], Value]) -> Value:
     """Run `work` on rank 0. All ranks get its result, or raise its InputError."""
     if not has_peers():
         return work()
@@ -391,11 +404,11 @@ def on_first(work: Callable[[], Value]) -> Value:
         try:
             outcome = [work(), None]
         except InputError as error:
-            outcome = [None, str(error)]
+            outcome = [None, error]
     dist.broadcast_object_list(outcome, src=0, group=_host_group())
     result, problem = outcome
     if problem is not None:
-        raise InputError(problem)
+        raise problem
     return result
 
 
@@ -435,18 +448,20 @@ def once(name: str, work: Callable[[], Value]) -> Value:
     return outcome["result"] if outcome else work()  # a signal has stopped the first rank
 
 
-def means(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Each tensor's mean over ranks, from one collective."""
+def all_reduce_mean(
+    tensors: list[torch.Tensor], add_up: Callable[[torch.Tensor], torch.Tensor] = all_reduce_sum
+) -> list[torch.Tensor]:
+    """Return each tensor's mean over ranks, from one call of `add_up`."""
     if not tensors or not has_peers():
         return tensors
-    flat = total(torch.cat([tensor.flatten() for tensor in tensors]))
+    flat = add_up(torch.cat([tensor.flatten() for tensor in tensors]))
     flat /= world_size()
     pieces = flat.split([tensor.numel() for tensor in tensors])
     return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
 
 
-def gather_numbers(numbers: tuple[float, ...]) -> list[list[float]]:
+def all_gather_numbers(numbers: tuple[float, ...]) -> list[list[float]]:
     """Every rank's `numbers`, on every rank. It is far cheaper than `gather`."""
     table = torch.zeros(world_size(), len(numbers), dtype=torch.float64)
     table[rank()] = torch.tensor(numbers, dtype=torch.float64)
-    return total(table).tolist()
+    return all_reduce_sum(table).tolist()

@@ -37,11 +37,12 @@ def store_runs(folder: Path) -> None:
     with (
         tempfile.TemporaryDirectory() as scratch,
         tarfile.open(folder / "each.tar.xz", "w:xz") as archive,
+        contextlib.chdir(scratch),  # the index of shards holds the path that it was written to
     ):
         for name, run in RUNS.items():
-            run(Path(scratch, name, "stopped"), stop=True)
-            run(Path(scratch, name, "finished"))
-            archive.add(Path(scratch, name), name)
+            run(Path(name, "stopped"), stop=True)
+            run(Path(name, "finished"))
+            archive.add(name)
 
 
 if __name__ == "__main__":

@@ -149,6 +149,12 @@ def on_two_ranks(output, stop=False):
     return on_ranks(2, partial(run, replay, output, stop, make_model=with_batchnorm))[0]
 
 
+def sharded(output, stop=False):
+    optimizer = partial(torch.optim.Adam, lr=0.01)
+    work = partial(run, strategies.LwF, output, stop, make_optimizer=optimizer, parallel="fsdp")
+    return on_ranks(2, work)[0]
+
+
 def with_colour(train, test, experiences, flip):
     """The first release drew these steps with torchvision, and later ones in their kernels."""
     steps = v2.Compose([v2.ColorJitter(0.8), v2.RandAugment(), flip])
@@ -188,5 +194,10 @@ RUNS = {
     "colour": partial(run, partial(strategies.Replay, 12), scenario=with_colour),
     "richer": partial(run, Richer),
     "own-parts": with_own_parts,
+    "sharded": sharded,
 }
-FIRST_FORMAT = {"richer": 2, "own-parts": 2}  # of the runs that format 1 could not hold
+FIRST_FORMAT = {
+    "richer": 2,
+    "own-parts": 2,
+    "sharded": 2,
+}  # of the runs that format 1 could not hold

@@ -16,7 +16,6 @@ from hatchling.builders.wheel import WheelBuilder
 from pydantic import BaseModel
 
 import cltoolkit as cl
-from cltoolkit import distributed
 from cltoolkit.base.dataset_table import DATASETS
 from cltoolkit.cli import app
 from cltoolkit.experiment import named, schema
@@ -41,13 +40,17 @@ MEMBERS = {
     "objectives.Metric": "terms value",
     "strategies.Buffer": "images fresh offer select store store_admitted",
     "strategies.Context": "parameters logits features masked frozen_model gradient gather sum "
-    "padded restart new_labels attach trial evaluate cached log end_phase epoch",
-    "strategies.Rows": "logits features mean cross_entropy loss output views gathered where log",
+    "padded restart new_labels attach trial evaluate cached log end_phase epoch "
+    "per_sample_gradients",
+    "strategies.Rows": "logits features mean cross_entropy loss output views gathered where log "
+    "losses rand randn",
+    "strategies.SampleGradients": "mean",
     "strategies.Step": "new replayed group backward update",
     "strategies.Strategy": "begin_experience groups loss extra_loss adjust_gradients after_step "
-    "end_experience predict adapt_model training_phase train_step total_loss",
+    "end_experience predict adapt_model training_phase train_step total_loss "
+    "needs_cross_entropy needs_whole_weights needs_whole_stream takes_steps",
     "strategies.Callback": "begin_experience after_step end_epoch end_phase end_experience "
-    "begin_evaluation end_evaluation",
+    "begin_evaluation end_evaluation not_saved takes_features",
 }
 # Attributes of objects, which their classes do not have. `objects` makes one of each.
 ATTRIBUTES = {
@@ -58,23 +61,23 @@ ATTRIBUTES = {
     "benchmarks.Benchmark": "stream transform eval_transform classes tasks",
     "strategies.Buffer": "stored size update",
     "strategies.Context": "model experience stream classes old_classes old_tasks batch_size device"
-    " phase new_classes experience_classes",
+    " phase new_classes experience_classes optimizer objective",
     "strategies.Rows": "x y task index global_count context",
 }
 FIELDS = {"Batch", "Results", "benchmarks.Experience"}
 # Users are handed these, and do not make them.
 NOT_CONSTRUCTED = {"Loader", "Interrupted", "InputError", "data.Images", "benchmarks.Benchmark"}
 NOT_CONSTRUCTED |= {"benchmarks.Stream", "strategies.Context", "strategies.Rows", "strategies.Step"}
-NOT_CONSTRUCTED |= {"objectives.Metric"}
+NOT_CONSTRUCTED |= {"objectives.Metric", "strategies.SampleGradients", "strategies.tools.Tensors"}
 
 
-def names():
-    for name in cl.__all__:
-        value = getattr(cl, name)
+def names(module=cl, prefix=""):
+    for name in module.__all__:
+        value = getattr(module, name)
         if inspect.ismodule(value):
-            yield from ((f"{name}.{inner}", getattr(value, inner)) for inner in value.__all__)
+            yield from names(value, f"{prefix}{name}.")
         else:
-            yield name, value
+            yield prefix + name, value
 
 
 def arguments(name, function):
@@ -86,7 +89,6 @@ def arguments(name, function):
 
 
 def python_surface():
-    yield from arguments("distributed.start", distributed.start)
     for name, value in names():
         yield name
         if name in FIELDS:

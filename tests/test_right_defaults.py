@@ -19,6 +19,7 @@ from cltoolkit.experiment.config import load_config
 from cltoolkit.launchers.processes import on_ranks
 from cltoolkit.parallel import order
 from cltoolkit.reporting.report import read_report
+from cltoolkit.training.trainer import seen_tests
 from tests import toys
 from tests.data import layouts
 
@@ -190,7 +191,7 @@ def test_data_to_evaluate_has_the_labels_that_the_scenario_was_given():
     trainer = toys.trainer(s.Cumulative(), epochs=6)
     results = trainer.fit(toys.benchmark(class_order=[1, 2, 3, 4, 5, 0], renumber=True))
     assert trainer.evaluate(toys.images(5, seed=1))["accuracy"] == results.final_sample_accuracy
-    own, runs = toys.images(5, seed=1), trainer._last.benchmark.stream[0].test
+    own, runs = toys.images(5, seed=1), seen_tests(trainer)[0]
     is_right = trainer.predict(own).argmax(1).numpy() == own.targets
     assert is_right.mean() == results.final_sample_accuracy > 0.2
     is_right = trainer.predict(runs).argmax(1).numpy() == runs.targets

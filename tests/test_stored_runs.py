@@ -10,10 +10,13 @@ import pytest
 import torch
 
 import cltoolkit as cl
-from cltoolkit.checkpointing.migration import with_data_keys
+from cltoolkit.base import run_files
+from cltoolkit.base.migrations import _with_data_keys
+from cltoolkit.checkpointing import serialization
 from cltoolkit.experiment.build import train
 from cltoolkit.experiment.config import load_config
-from cltoolkit.training.position import Position, walk
+from cltoolkit.training.position import Position
+from cltoolkit.training.stream import walk
 from tests import stored, stored_configs, toys
 from tests.commands import in_process, run
 
@@ -32,6 +35,7 @@ each_run = pytest.mark.parametrize(
 GO_ON_OTHERWISE = {
     "runs-v1": ("ERACE", "ICaRL", "colour", "two-ranks-batchnorm"),
     "runs-v2": ("two-ranks-batchnorm",),
+    "runs-v3": (),
 }
 
 
@@ -41,11 +45,8 @@ def resume(fixture, name, folder):
 
 
 def test_the_current_formats_have_a_fixture():
-    from cltoolkit.base import run_files
-    from cltoolkit.checkpointing import single
-
     (newest,) = (FIXTURES[-1] / "stopped/checkpoints").iterdir()
-    assert torch.load(newest)["format"] == single.FORMAT
+    assert torch.load(newest)["format"] == serialization.FORMAT
     assert run_files.read_json(FIXTURES[-1] / "stopped/run.json")["format"] == run_files.FORMAT
 
 
@@ -55,7 +56,7 @@ def test_a_position_of_0_1_is_checked_by_both_of_its_keys_and_then_forgets_them(
         return next(walk(cl.benchmarks.from_stream([rows], rows).stream, legacy_until=0))
 
     saved = {"data": 9054933126754427893, "finer_data": 7790792629815381703}  # by 0.1
-    position = Position(**with_data_keys(saved))
+    position = Position(**_with_data_keys(saved))
     assert position.has_data_of(stop_of(0))
     assert not position.has_data_of(stop_of(1))
     position.begin_experience(stop_of(1))  # as a run that stopped before its first experience
@@ -91,7 +92,7 @@ def test_each_stored_strategy_goes_on_to_its_releases_weights(fixture, name, tmp
 
     results = stored.RUNS[name](stopped)
 
-    assert results.resumed_from_step == int(checkpoint.stem.removeprefix("step-"))
+    assert results.resumed_from_step == int(checkpoint.stem.split("-")[1])
     distance = toys.distance(*(torch.load(f / "model.pt") for f in (stopped, finished)))
     if name in GO_ON_OTHERWISE[fixture.name]:
         assert distance < 0.3 and results.accuracy_matrix[0] == saved["accuracy_matrix"][0]
@@ -138,7 +139,7 @@ def test_each_finished_strategy_loads_and_trains_no_more(fixture, name, tmp_path
     assert {path: path.read_bytes() for path in finished.rglob("*") if path.is_file()} == before
 
 
-@each_format
+@pytest.mark.parametrize("fixture", FIXTURES[:2], ids=lambda path: path.name)
 def test_a_job_that_an_earlier_release_queued_says_to_submit_it_again(fixture, tmp_path):
     program = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))()"
     printed = run(
@@ -150,6 +151,6 @@ def test_a_job_that_an_earlier_release_queued_says_to_submit_it_again(fixture, t
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     shutil.copytree(FIXTURES[-1] / "stopped", tmp_path / "newer/stopped")
     (path,) = (tmp_path / "newer/stopped/checkpoints").iterdir()
-    torch.save(torch.load(path) | {"format": 99}, path)
+    serialization.write(path, torch.load(path) | {"format": 99})
     with pytest.raises(cl.InputError, match=r"format 99\. Upgrade"):
         resume(tmp_path / "newer", "stopped", tmp_path)

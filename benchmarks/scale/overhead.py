@@ -12,13 +12,13 @@ from unittest.mock import patch
 
 from cltoolkit.experiment.build import train
 from cltoolkit.experiment.config import load_config
+from cltoolkit.training.checkpointer import Checkpointer
 from cltoolkit.training.monitor import Monitor
-from cltoolkit.training.saving import Saver
 
 REFERENCE = Path(__file__).parents[2] / "examples/split_fashion_mnist.toml"
 CALLS = {
-    "Checkpoints": (Saver, "save"),
-    "Signal checks": (Saver, "pause"),
+    "Checkpoints": (Checkpointer, "save"),
+    "Signal checks": (Checkpointer, "_pause"),
     "Logging": (Monitor, "log_training"),
 }
 ROUNDS = 7

@@ -101,15 +101,15 @@ def _sync(path: Path) -> None:
 
 
 @contextmanager
-def locked(path: Path, patience: float = float("inf")) -> Iterator[None]:
-    """Hold the lock file `path`. Raise TimeoutError if another keeps it past `patience`.
+def locked(path: Path, timeout: float = float("inf")) -> Iterator[None]:
+    """Hold the lock file `path`. Raise TimeoutError if another keeps it past `timeout`.
 
     These are record locks, which NFS and Lustre pass to the server, and the kernel frees when the
     holder dies. They belong to the open file, not to the process. So they keep other threads out
     too, and are not dropped when the process opens and closes `path`, as a copy of the folder does.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     holder = path.resolve(), threading.get_ident()
     with _not_forking:
         if holder in _lock_files.values():  # it would wait for itself

@@ -1,8 +1,8 @@
 """The settings that the Python API and config files share. Each is defined here, once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -135,6 +135,19 @@ def without_none(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: _without_none(value) for key, value in present}
 
 
+def flattened(
+    table: Mapping[str, Any], prefix: str = "", whole: Collection[str] = ("args",)
+) -> dict[str, Any]:
+    """Return nested tables as one, by dotted key. Those named in `whole` stay one value."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        is_table = isinstance(value, Mapping) and key not in whole
+        flat |= (
+            flattened(value, f"{prefix}{key}.", whole) if is_table else {f"{prefix}{key}": value}
+        )
+    return flat
+
+
 def _without_none(value: Any) -> Any:
     if isinstance(value, list):
         return ["none" if part is None else _without_none(part) for part in value]
@@ -169,15 +182,25 @@ def _locate(section: type[BaseModel], location: tuple[Any, ...]) -> tuple[str, t
     names: list[str] = []
     owner: type[BaseModel] = section
     inner: type[BaseModel] | None = section
+    entries: type[BaseModel] | None = None  # of a table whose keys are the user's
     for part in location:
+        if entries is not None:
+            names.append(part)
+            inner, entries = entries, None
+            continue
         if inner is None or not isinstance(part, str):
             continue
         names.append(part)
         owner = inner
         field = inner.model_fields.get(part)
         kinds = (field.annotation, *get_args(field.annotation)) if field else ()
-        inner = next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None)
+        inner = _section_among(kinds)
+        entries = _section_among(get_args(k)[1] for k in kinds if get_origin(k) is dict)
     return ".".join(names), owner
+
+
+def _section_among(kinds: Iterable[Any]) -> type[BaseModel] | None:
+    return next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None)
 
 
 def _explain(
@@ -196,7 +219,8 @@ def _explain(
     if problem["type"] == "model_type":
         key = problem["loc"][-1]
         value = problem["input"]
-        has_name = "name" in getattr(owner.model_fields[key].annotation, "model_fields", ())
+        field = owner.model_fields.get(key)
+        has_name = "name" in getattr(field and field.annotation, "model_fields", ())
         example = f", as in {key}.name={value}" * has_name
         return f"{where} is {value!r}. It should be a table of settings{example}."
     if problem["type"] in ("int_type", "float_type") and isinstance(problem["input"], str):

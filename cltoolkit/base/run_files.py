@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ CHECKPOINTS = "checkpoints"
 MODEL = "model.pt"
 PRETRAINED = "pretrained"  # a Hugging Face model, as from_pretrained opens it
 RESULTS = "results.json"  # written last, so it marks a finished run
+EXTENSION = "extension.json"  # as run.json, for an extension that has not finished
 FAILURE = "failure.txt"  # why the last attempt failed
 SWEEP = "sweep.json"  # beside the run folders of a sweep; it lists them
 
@@ -24,17 +26,35 @@ SWEEP = "sweep.json"  # beside the run folders of a sweep; it lists them
 # What a file must have, to count as whole.
 _NEEDED = {
     RUN: ("settings",),
+    EXTENSION: ("settings",),
     RESULTS: ("final_accuracy", "accuracy_matrix", "evaluated_after", "seen"),
 }
 
 
+_MAY_MEND = "Restore it, or run the same command again, which may mend it."
+
+
 class DamagedError(InputError):
-    def __init__(self, what: str) -> None:
-        super().__init__(f"{what}. Restore it, or run the same command again, which may mend it.")
+    """A file of a run or a job is cut off, changed or gone."""
+
+    def __init__(self, what: str, remedy: str = _MAY_MEND) -> None:
+        super().__init__(f"{what}. {remedy}")
         self.what = what
+        self._remedy = remedy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DamagedError, (self.what,)
+        return DamagedError, (self.what, self._remedy)
+
+
+def checkpoint_name(step: int, stepless_experience: int | None = None) -> str:
+    """Name a checkpoint. Experiences with no step share a step, so their number is added."""
+    suffix = f"-experience-{stepless_experience:06d}" if stepless_experience else ""
+    return f"step-{step:010d}{suffix}.pt"
+
+
+def kept_checkpoint_name(experience: int) -> str:
+    """Name the checkpoint at an experience's end, which is never deleted."""
+    return f"experience-{experience:04d}.pt"
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -54,6 +74,11 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return contents
 
 
+def last_attempt(folder: Path) -> int:
+    """Return the highest attempt that metrics.jsonl has a row of, or 0."""
+    return max((row.get("attempt", 0) for row in read_metrics(folder)), default=0)
+
+
 def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
     """The rows of all attempts, in order, without lines that are torn or still being written."""
     if (folder / METRICS).exists():
@@ -64,3 +89,8 @@ def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
                     row = json.loads(line.rpartition(b"\0")[2].decode())  # a crash leaves zeros
                 if line.endswith(b"\n") and isinstance(row, dict) and "step" in row:
                     yield row
+
+
+def with_nan(matrix: list[list[Any]]) -> list[list[float]]:
+    """Return a matrix of results.json, which has null in the place of NaN."""
+    return [[math.nan if value is None else value for value in row] for row in matrix]

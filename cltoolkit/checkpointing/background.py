@@ -1,4 +1,4 @@
-"""Writes a copy of a checkpoint from a thread, while training goes on."""
+"""Write a copy of a checkpoint from a thread, while training goes on."""
 
 import threading
 from collections.abc import Callable
@@ -12,37 +12,40 @@ from cltoolkit.parallel import sharded
 
 
 class Background:
-    """One save at a time. The memory of its copies is used again, which halves the stall."""
+    """Run one save at a time. The memory of its copies is used again, which halves the stall."""
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
-        self._rooms: dict[Any, torch.Tensor] = {}  # the last save's copies, by place and form
+        self._staged: dict[Any, torch.Tensor] = {}  # the last save's copies, by place and form
 
     def copy_of(self, state: dict[str, Any]) -> dict[str, Any]:
-        """A copy in host memory. Call it when no save is under way."""
-        rooms = self._rooms
-        self._rooms = {}
+        """Copy `state` into host memory. Call it when no save is under way.
+
+        torch's `DefaultStager` would drop `requires_grad`, and cannot copy a sparse tensor.
+        """
+        earlier = self._staged
+        self._staged = {}
         storages: dict[Any, torch.UntypedStorage] = {}  # so that tied weights and views stay one
 
-        def in_a_room(values: torch.Tensor) -> torch.Tensor:
-            place = len(self._rooms), type(values), values.shape, values.stride(), values.dtype
-            if place in rooms:
-                sharded.local(rooms[place]).copy_(sharded.local(values))
+        def staged(values: torch.Tensor) -> torch.Tensor:
+            place = len(self._staged), type(values), values.shape, values.stride(), values.dtype
+            if place in earlier:
+                sharded.local(earlier[place]).copy_(sharded.local(values))
             else:
-                rooms[place] = values.to("cpu", copy=True)
-            self._rooms[place] = rooms.pop(place)
-            return self._rooms[place]
+                earlier[place] = values.to("cpu", copy=True)
+            self._staged[place] = earlier.pop(place)
+            return self._staged[place]
 
         def on_host(tensor: torch.Tensor) -> torch.Tensor:
             if sharded.is_shard(tensor):
-                return in_a_room(tensor.detach())
+                return staged(tensor.detach())
             if not devices.is_dense(tensor):
                 return devices.as_leaf(tensor.detach().to("cpu", copy=True), tensor)
             storage = tensor.untyped_storage()  # two of one array may start at the same address
             memory = tensor.device, storage.data_ptr(), storage.nbytes(), tensor.dtype
             if memory not in storages:
-                storages[memory] = in_a_room(devices.bytes_under(tensor)).untyped_storage()
+                storages[memory] = staged(devices.bytes_under(tensor)).untyped_storage()
             return devices.over(storages[memory], tensor)
 
         def copied(leaf: torch.Tensor) -> torch.Tensor:
@@ -55,7 +58,7 @@ class Background:
         self._thread.start()
 
     def run(self, write: Callable[[], None]) -> None:
-        """In this thread. Either way, `wait` gives any error."""
+        """Write in this thread. Either way, `wait` returns any error."""
         try:
             write()
         except Exception as error:
@@ -66,7 +69,7 @@ class Background:
         return self._error is not None
 
     def wait(self, seconds: float | None = None) -> BaseException | None:
-        """For the save under way. Returns its error, if it had one."""
+        """Wait for the save that is under way, and return its error, if it had one."""
         if self._thread is not None:
             self._thread.join(seconds)
         error = self._error

@@ -1,6 +1,6 @@
 """A module's layers and plain attributes, which its state dict leaves out.
 
-A resume first lets the program build the model again. `conform` then makes up the difference:
+On a resume the program builds the model again, and `rebuild_module` makes up the difference:
 the layers that hooks added, replaced or removed, and the attributes that they or the model set.
 """
 
@@ -187,12 +187,12 @@ def _digests(attributes: dict[str, Packed]) -> dict[str, str]:
     return {name: values.digest(packed) for name, packed in attributes.items()}
 
 
-def conform(present: Any, structure: Structure, place: Placer, name: str) -> nn.Module:
+def rebuild_module(present: Any, structure: Structure, place: Placer, name: str) -> nn.Module:
     """`present` with the described layers and attributes, or a new module that has them.
 
     New tensors hold no values until a state dict is loaded.
     """
-    if not structure:  # format 1 describes none
+    if not structure:
         return present
     builder = _Builder(structure, place, name)
     with sharded.as_plain(present) if isinstance(present, nn.Module) else nullcontext():

@@ -1,4 +1,4 @@
-"""Takes objects back to their first structure, so that a second `fit` can resume as a new process.
+"""Take objects back to their first structure, so that a second `fit` can resume as a new process.
 
 It copies no tensor. A checkpoint is loaded afterwards, and has their values.
 """

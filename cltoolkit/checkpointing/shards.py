@@ -1,4 +1,4 @@
-"""The sharded tensors of a checkpoint, in folders of torch.distributed.checkpoint.
+"""Write and read the sharded tensors of a checkpoint, in folders of torch.distributed.checkpoint.
 
 The checkpoint's own file is their manifest, and is written last. It holds all else, a name in each
 sharded tensor's place, and a hash of each of the folders' files. The tensors are numbered in their
@@ -8,6 +8,7 @@ order in the state, which must therefore be the same on all ranks.
 import shutil
 import uuid
 import warnings
+from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,15 @@ from cltoolkit import distributed
 from cltoolkit.base import heartbeat
 from cltoolkit.base.errors import InputError
 from cltoolkit.checkpointing import devices
-from cltoolkit.checkpointing.values import digest, is_constant, tensor_of
+from cltoolkit.checkpointing.initial_weights import digest_of_shards
+from cltoolkit.checkpointing.serialization import FREE_SOME_SPACE
+from cltoolkit.checkpointing.state import State
+from cltoolkit.checkpointing.values import Constant, digest, is_constant, tensor_of
 from cltoolkit.parallel import sharded
+from cltoolkit.parallel.base import Parallelism
 
-State = dict[str, Any]
-# By folder: its "files", its "tensors", and a "key" if they are frozen.
+# By folder: its "files" and its "tensors". Frozen ones are named by their digests, and their folder
+# has the "shard_count" with which those were taken.
 Manifest = dict[str, dict[str, Any]]
 
 _READ_BYTES = 2**24
@@ -34,9 +39,15 @@ _READ_BYTES = 2**24
 class Writer:
     """All ranks call it together. It has a group of its own, so may run beside training."""
 
-    def __init__(self, folder: Path, last: Manifest) -> None:
-        """`last` is that of the checkpoint which the run has resumed from."""
+    def __init__(self, folder: Path, shareable: Container[str], last: Manifest) -> None:
+        """Set the writer up.
+
+        Args:
+            shareable: The digests of the tensors that checkpoints may share.
+            last: The folders that are known to be whole.
+        """
         self._folder = folder
+        self._shareable = shareable
         self._group: Any = dist.new_group(backend="gloo", timeout=distributed.TIMEOUT)
         self._last = last
 
@@ -44,29 +55,39 @@ class Writer:
         """Write the sharded tensors of `state`, and return what is left for its file."""
         leaves, tree = pytree.tree_flatten(state, is_leaf=is_constant)
         places = [n for n, leaf in enumerate(leaves) if sharded.is_shard(tensor_of(leaf))]
-        frozen = [place for place in places if is_constant(leaves[place])]
-        changing = [place for place in places if not is_constant(leaves[place])]
-        contents = digest([sharded.local(leaves[place].tensor) for place in frozen])
-        key = digest(self._gathered(contents))
+        digests = self._shared_digests({n: leaves[n] for n in places if is_constant(leaves[n])})
+        frozen = {key: leaves[place].tensor for place, key in digests.items()}
+        changing = [place for place in places if place not in digests]
         manifest: Manifest = {}
-        for some_places, frozen_key in (frozen, key), (changing, None):
-            if not some_places:
-                continue
-            tensors = {str(n): tensor_of(leaves[place]) for n, place in enumerate(some_places)}
-            name = self._name_of(frozen_key)
-            if name is None:
-                name = self._gathered(f"shards-{uuid.uuid4().hex[:16]}")[0]
-                manifest[name] = self._write(name, tensors) | {"key": frozen_key}
-            else:
-                manifest[name] = self._last[name]
-            for number, place in enumerate(some_places):
+        if frozen:
+            name = self._store(frozen, manifest, is_frozen=True)
+            for place, key in digests.items():
+                leaves[place] = f"{name}/{key}"
+        if changing:
+            numbered = {str(n): tensor_of(leaves[place]) for n, place in enumerate(changing)}
+            name = self._store(numbered, manifest, is_frozen=False)
+            for number, place in enumerate(changing):
                 leaves[place] = f"{name}/{number}"
         self._last = manifest
         return pytree.tree_unflatten(leaves, tree) | {"shards": manifest}
 
-    def _name_of(self, key: str | None) -> str | None:
-        """The folder that has these frozen weights already."""
-        return next((name for name, part in self._last.items() if key and part["key"] == key), None)
+    def _shared_digests(self, constants: dict[int, Constant]) -> dict[int, str]:
+        local = [digest(sharded.local(constant.tensor)) for constant in constants.values()]
+        keys = map(digest_of_shards, zip(*self._gathered(local), strict=True))
+        pairs = zip(constants, keys, strict=True)
+        return {place: key for place, key in pairs if key in self._shareable}
+
+    def _store(self, tensors: dict[str, torch.Tensor], manifest: Manifest, is_frozen: bool) -> str:
+        """Add a folder that has `tensors` to `manifest`, and return its name."""
+        for name, part in self._last.items():
+            if is_frozen and part["tensors"].keys() == tensors.keys():
+                manifest[name] = part
+                return name
+        name = self._gathered(f"shards-{uuid.uuid4().hex[:16]}")[0]
+        manifest[name] = self._write(name, tensors)
+        if is_frozen:
+            manifest[name]["shard_count"] = distributed.world_size()
+        return name
 
     def _write(self, name: str, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
         from torch.distributed import checkpoint
@@ -80,10 +101,7 @@ class Writer:
             checkpoint.save(tensors, storage_writer=writer, process_group=self._group)
         except checkpoint.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
-            raise InputError(
-                f"{folder} cannot be written: {cause}. Earlier checkpoints are intact. Free some "
-                "space, and run the same command again."
-            ) from None
+            raise InputError(f"{folder} cannot be written: {cause}. {FREE_SOME_SPACE}") from None
         own = list(folder.glob(f"__{distributed.rank()}_*"))
         if distributed.rank() == 0:
             own.append(folder / ".metadata")
@@ -111,44 +129,35 @@ def _hash_of(path: Path) -> str | None:
     return hashed.hexdigest()
 
 
-def first_damaged(folder: Path, manifest: Manifest) -> Path | None:
-    """torch would load a flipped bit without a word."""
-    expected = {
-        folder / name / file: value
-        for name, part in manifest.items()
-        for file, value in part["files"].items()
-    }
+def first_damaged(folder: Path, part: dict[str, Any]) -> Path | None:
+    """Check one folder of a manifest. torch would load a flipped bit without a word."""
+    expected = {folder / file: value for file, value in part["files"].items()}
     with ThreadPoolExecutor(8) as pool:
         found = dict(zip(expected, pool.map(_hash_of, expected), strict=True))
     return next((path for path in expected if found[path] != expected[path]), None)
 
 
-def filled(state: State, folder: Path, device: torch.device, as_shards: bool) -> State:
-    """`state` with its sharded tensors, in host memory: this rank's parts, or else all."""
-    if not state.get("shards"):
-        return state
-    from torch.distributed import checkpoint, tensor
+def read(folder: Path, manifest: Manifest, parallelism: Parallelism) -> dict[str, torch.Tensor]:
+    """Read this rank's parts of the tensors into host memory, by the names in their places."""
+    if not manifest:
+        return {}
+    from torch.distributed import checkpoint
 
     from cltoolkit.checkpointing.shard_index import Reader
 
-    mesh = sharded.mesh_on(device) if as_shards else None
-
-    def empty(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-        if not as_shards:
-            return devices.marked(torch.empty(shape, dtype=dtype))
-        part = tensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=[tensor.Shard(0)])
-        return devices.marked(part.cpu())
-
     found: dict[str, torch.Tensor] = {}
-    for name, part in state["shards"].items():
+    for name, part in manifest.items():
         if not (folder / name).is_dir():
             raise not_shared(folder.parent)
-        own = {key: empty(shape, dtype) for key, (shape, dtype) in part["tensors"].items()}
+        own = {
+            key: devices.marked(parallelism.empty_shard(*form))
+            for key, form in part["tensors"].items()
+        }
         with warnings.catch_warnings(action="ignore"):  # that it reads with no other rank
             checkpoint.load(own, storage_reader=Reader(folder / name), no_dist=True)
         found |= {f"{name}/{key}": value for key, value in own.items()}
         heartbeat.beat()
-    return pytree.tree_map_only(str, lambda text: found.get(text, text), state)
+    return found
 
 
 def not_shared(run: Path) -> InputError:

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 import xxhash
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils import _pytree as pytree
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.checkpointing.devices import Placer
@@ -52,6 +53,14 @@ def is_constant(node: Any) -> bool:
 def tensor_of(leaf: Any) -> Any:
     """A `Constant`'s tensor, and any other leaf as it is."""
     return leaf.tensor if isinstance(leaf, Constant) else leaf
+
+
+def map_constants(function: Callable[[torch.Tensor], Any], state: Any) -> Any:
+    return pytree.tree_map(
+        lambda leaf: function(leaf.tensor) if is_constant(leaf) else leaf,
+        state,
+        is_leaf=is_constant,
+    )
 
 
 @dataclass

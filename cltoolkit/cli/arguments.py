@@ -1,7 +1,8 @@
 """Arguments that several commands take."""
 
 import os
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -17,6 +18,10 @@ Words = Annotated[
         help="A TOML config, then settings that override it, such as optimizer.lr=0.1.",
         show_default=False,
     ),
+]
+AcceptChanges = Annotated[
+    bool,
+    typer.Option("--accept-changes", help="Take the stored run although code or data has changed."),
 ]
 Nproc = Annotated[int, typer.Option(min=1, help="Ranks to start on this machine.")]
 
@@ -34,6 +39,12 @@ def config_of(words: list[str] | None) -> "Config":
     from cltoolkit.experiment.config import load_config
 
     return load_config(*config_and_overrides(words))
+
+
+def as_flags(options: Mapping[str, Any]) -> list[str]:
+    """Return the options that are given as a command line has them."""
+    given = {name: v for name, v in options.items() if v is not None and v is not False}
+    return [f"--{name}" if v is True else f"--{name}={v}" for name, v in given.items()]
 
 
 def start_ranks(nproc: int, arguments: list[str]) -> None:

@@ -7,7 +7,7 @@ import typer
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.scores import shown_score
-from cltoolkit.cli.arguments import config_and_overrides
+from cltoolkit.cli.arguments import AcceptChanges, config_and_overrides
 
 if TYPE_CHECKING:
     from cltoolkit.launchers.status import RunStatus
@@ -41,6 +41,7 @@ def submit(
         int | None, typer.Option(min=1, metavar="N", help="The most runs at one time.")
     ] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Return when the runs have ended.")] = False,
+    accept_changes: AcceptChanges = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the job script, and queue nothing.")
     ] = False,
@@ -62,6 +63,7 @@ def submit(
         cluster=cluster,
         sweep=parse_sweep(sweep or ()),
         max_parallel=max_parallel,
+        accept_changes=accept_changes,
         dry_run=dry_run,
     )
     if dry_run:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cltoolkit.base.startup import heavy_imports
-from cltoolkit.cli.arguments import Nproc, start_ranks
+from cltoolkit.cli.arguments import AcceptChanges, Nproc, as_flags, start_ranks
 
 if TYPE_CHECKING:
     from cltoolkit.experiment.evaluation import Scored
@@ -29,18 +29,19 @@ def evaluate(
     scores: Annotated[
         Path | None, typer.Option(help="A .npy file for each sample's score of each class.")
     ] = None,
+    accept_changes: AcceptChanges = False,
     nproc: Nproc = 1,
 ) -> None:
     """Score a finished run's model, as the run itself did."""
     options = {"experience": experience, "data": data, "scores": scores}
-    given = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    given = as_flags(options | {"accept-changes": accept_changes})
     start_ranks(nproc, ["evaluate", run, *(overrides or []), *given])
     with heavy_imports():
         from cltoolkit import distributed
         from cltoolkit.experiment import evaluation
 
     config = evaluation.config_of_run(run, overrides or [])
-    scored = evaluation.evaluate(config, experience, data, scores)
+    scored = evaluation.evaluate(config, experience, data, scores, accept_changes)
     if distributed.rank() == 0:
         _print_table(scored)
 

@@ -1,13 +1,15 @@
 """`cltoolkit train`."""
 
+from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from cltoolkit.base.errors import InputError
 from cltoolkit.base.scores import shown_score
 from cltoolkit.base.startup import heavy_imports
-from cltoolkit.cli.arguments import Nproc, Words, config_of, start_ranks
+from cltoolkit.cli.arguments import AcceptChanges, Nproc, Words, as_flags, config_of, start_ranks
 
 if TYPE_CHECKING:
     from cltoolkit.training import Results
@@ -21,19 +23,36 @@ def train(
     extend: Annotated[
         bool, typer.Option("--extend", help="Train a finished run on through a longer stream.")
     ] = False,
+    accept_changes: AcceptChanges = False,
+    start_from: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="RUN", help="Begin at this run's newest checkpoint."),
+    ] = None,
+    experience: Annotated[
+        int | None,
+        typer.Option(min=0, help="With --from: begin after this experience, counted from 0."),
+    ] = None,
 ) -> None:
     """Train an experiment, or go on with it.
 
     With no config, it is Split Fashion-MNIST with replay, on a sample inside the package.
     """
     config = config_of(words)
-    start_ranks(nproc, ["train", *(words or []), *(["--extend"] if extend else [])])
+    if experience is not None and start_from is None:
+        raise InputError("--experience picks a checkpoint of another run. Name that with --from.")
+    options = {
+        "extend": extend,
+        "accept-changes": accept_changes,
+        "from": start_from,
+        "experience": experience,
+    }
+    start_ranks(nproc, ["train", *(words or []), *as_flags(options)])
     with heavy_imports():
         from cltoolkit import distributed
         from cltoolkit.base.files import expand
         from cltoolkit.experiment import build
 
-    results = build.train(config, extend)
+    results = build.train(config, extend, accept_changes, start_from, experience)
     if distributed.rank() == 0:
         print_results(results)
         print(f"Run folder: {expand(config.output)}")

@@ -9,21 +9,17 @@ import torch
 
 from cltoolkit import distributed
 from cltoolkit.base.errors import InputError
-from cltoolkit.base.options import LoaderOptions
+from cltoolkit.base.options import LoaderOptions, WandbOptions
 from cltoolkit.experiment.build import build
 from cltoolkit.experiment.schema import Config
 from cltoolkit.loading.batch import Batch, sampled_pass
 from cltoolkit.loading.engine import Engine
-from cltoolkit.recording.journal import Journal
+from cltoolkit.parallel.choice import parallelism_for
+from cltoolkit.recording.metrics_logger import MetricsLogger
 from cltoolkit.sampling import DistributedGroupSampler
-from cltoolkit.strategies.base import Strategy
-from cltoolkit.strategies.rows import Columns
-from cltoolkit.strategies.step import Layout, Step
-from cltoolkit.training.feed import weighted
-from cltoolkit.training.learner import shard
-from cltoolkit.training.run import Run
-from cltoolkit.training.targets import with_targets
-from cltoolkit.training.torch_settings import torch_settings
+from cltoolkit.training.reuse import UserObjects
+from cltoolkit.training.run import build_run
+from cltoolkit.training.storage import MemoryStorage
 
 BACKENDS = ("packed", "ffcv", "torch")
 _PLAIN = {"world_invariant": False}  # the timed steps have no keys for their rows
@@ -55,11 +51,13 @@ def measure(config: Config, seconds: float) -> Speeds:
     device = distributed.start(config.train.device)
     trainer, benchmark = build(config)
     setup = replace(trainer._setup, train=trainer._setup.train.model_copy(update=_PLAIN))
-    benchmark = with_targets(benchmark, setup)
-    shard(setup.model, setup.optimizer, setup.train, device)
-    experience = benchmark.stream[0]
+    benchmark = setup.targets.for_training(benchmark)
+    parallelism = parallelism_for(setup.train, device)
+    UserObjects(setup).prepare(parallelism, is_resumed=False)
+    logger = MetricsLogger((), WandbOptions())
+    run = build_run(setup, benchmark, parallelism, MemoryStorage(), logger, None, False)
     pipelines = setup.pipelines(benchmark.transform)
-    data = experience.train.compact()
+    data = benchmark.stream[0].train.compact()
 
     def engine_for(options: LoaderOptions) -> Engine:
         return Engine(options, device, channels_last=config.train.channels_last, quiet=True)
@@ -68,28 +66,18 @@ def measure(config: Config, seconds: float) -> Speeds:
         sampler = DistributedGroupSampler([data], speeds.global_batch_size, epoch_group=None)
         return engine.batches(sampled_pass(data, pipelines, sampler, 0))
 
-    with (
-        closing(engine_for(config.loader)) as engine,
-        torch_settings(engine.tuning.torch_threads, config.train),
-    ):
-        run = Run(
-            setup,
-            benchmark,
-            Journal(None, config.checkpoint, ()),
-            engine,
-            device,
-            has_earlier_defaults=False,
-        )
-        run.context.enter(experience)
-        run.context.grow_heads()
-        run.buffers.begin(experience)
-        run.hooks.begin_experience()
-        phase = run.hooks.training_phase()
+    with run.running():
+        engine = run.loop.loading.engine
+        run.loop.begin_experience(next(iter(run.experiences)))
+        phase = run.loop.hooks.training_phase()
         sizes = [group.global_batch_size for group in phase.groups] if phase else []
         speeds = Speeds(round(sum(sizes)) or config.train.batch_size)
         batch = next(batches(engine))
         engine.end_pass()
-        speeds.model = _plain_steps_per_second(run, batch, seconds) * speeds.global_batch_size
+        for group in setup.optimizer.param_groups:
+            group["lr"] = 0  # one batch over and over could drive the weights to NaN
+        step = run.loop.steps.plain_step_on(batch)
+        speeds.model = _per_second(step, seconds, device) * speeds.global_batch_size
         most = engine.tuning.node.cpus_per_rank
 
     for backend in BACKENDS:
@@ -107,21 +95,6 @@ def measure(config: Config, seconds: float) -> Speeds:
     return speeds
 
 
-def _plain_steps_per_second(run: Run, batch: Batch, seconds: float) -> float:
-    columns = Columns(batch.x, batch.y, batch.task, batch.index)
-    ranks = distributed.rank(), distributed.world_size()
-    layout = Layout(batch.local_counts, batch.global_counts, 1, *ranks)
-    layout = weighted(layout, columns, run.setup.objective)
-    for group in run.setup.optimizer.param_groups:
-        group["lr"] = 0  # one batch over and over could drive the weights to NaN
-
-    def step() -> None:
-        run.updates.begin_step()
-        Strategy().train_step(Step(run.context, run.updates, columns, layout))
-
-    return _per_second(step, seconds, run.learner.device)
-
-
 def _per_second(step: Callable[[], object], seconds: float, device: torch.device) -> float:
     """The slowest rank's rate. Rounds double until one is long, so start-up never counts."""
     step()
@@ -132,7 +105,7 @@ def _per_second(step: Callable[[], object], seconds: float, device: torch.device
             step()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        (took,) = distributed.start_maximum([round(1e6 * (time.perf_counter() - started))])()
+        (took,) = distributed.all_reduce_max([round(1e6 * (time.perf_counter() - started))])
         if took >= 1e6 * seconds / 2 and count > 4:
             return count / took * 1e6
         count *= 2

@@ -2,6 +2,7 @@
 
 import pkgutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from cltoolkit import distributed, objectives, strategies
@@ -22,18 +23,31 @@ from cltoolkit.experiment.schema import (
     PenaltySection,
     is_import_path,
 )
+from cltoolkit.recording.settings import Settings
 from cltoolkit.sampling.permutation import shuffled
 from cltoolkit.training import Results, Trainer
-from cltoolkit.training.schedules import check_lengths
+from cltoolkit.training.branching import checkpoint_after
+from cltoolkit.training.optim.schedules import check_lengths
+from cltoolkit.training.trainer import settings_of
 
 
-def train(config: Config, extend: bool = False) -> Results:
+def train(
+    config: Config,
+    extend: bool = False,
+    accept_changes: bool = False,
+    start_from: Path | None = None,
+    after_experience: int | None = None,
+) -> Results:
     """Run the experiment, on this rank. It resumes from its run folder, if it has one."""
     distributed.start(config.train.device)  # first, so that only one rank checks the data
+    if (source := start_from) is not None and after_experience is not None:
+        start_from = distributed.run_on_rank0(
+            lambda: checkpoint_after(files.expand(source), after_experience)
+        )
     with ThreadPoolExecutor(1) as pool:
         pool.submit(shuffled, 1, 0, 1)  # numba sets itself up while the data is read
         trainer, benchmark = build(config)
-    results = trainer.fit(benchmark, extend)
+    results = trainer.fit(benchmark, extend, accept_changes=accept_changes, start_from=start_from)
     if config.benchmark.corpora and config.output and distributed.rank() == 0:
         save_tokenizer(config, files.expand(config.output) / run_files.PRETRAINED)
     return results
@@ -51,22 +65,28 @@ def build(config: Config) -> tuple[Trainer, Benchmark]:
     objective = build_objective(config)
     model = build_model(config, benchmark, objective)
     settings = config.model_dump()
+    optimizer = build_optimizer(config.optimizer, model)
     trainer = Trainer(
         model,
-        build_optimizer(config.optimizer, model),
+        optimizer,
         strategy,
         seed=config.seed,
         output=config.output,
         objective=objective,
         callbacks=[_callback(part, n) for n, part in enumerate(config.callbacks or ())],
         metrics={name: _metric(path, name) for name, path in (config.metrics or {}).items()},
-        scheduler=build_scheduler(config.scheduler) if config.scheduler else None,
+        scheduler=build_scheduler(config.scheduler, optimizer) if config.scheduler else None,
         collate_fn=_collate_fn(config.train.collate_fn),
         config=config,
         **{name: settings[name] for name in ("loader", "eval", "checkpoint", "wandb")},
         **config.train.model_dump(exclude={"augment", "collate_fn"}),
     )
     return trainer, benchmark
+
+
+def settings_for(config: Config) -> Settings:
+    """Return all that training would compare with a stored run, the user's code included."""
+    return settings_of(*build(config))
 
 
 def _given(section: Part) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,12 +9,12 @@ import numpy as np
 
 from cltoolkit import distributed
 from cltoolkit.base import files, run_files
-from cltoolkit.base.errors import InputError
+from cltoolkit.base.errors import InputError, explained
 from cltoolkit.data import Dataset, file_list, image_folder
 from cltoolkit.experiment.build import build
 from cltoolkit.experiment.config import load_config, read_toml
 from cltoolkit.experiment.schema import Config
-from cltoolkit.training.position import walk
+from cltoolkit.training.trainer import seen_tests
 
 
 class Scored(NamedTuple):
@@ -43,7 +42,11 @@ def config_of_run(place: str, overrides: Sequence[str]) -> Config:
 
 
 def evaluate(
-    config: Config, experience: int | None, data: Path | None, scores: Path | None
+    config: Config,
+    experience: int | None,
+    data: Path | None,
+    scores: Path | None,
+    accept_changes: bool,
 ) -> list[Scored]:
     """On `data`, or else on each test set that the run had seen. `scores` gets the predictions."""
     folder = files.expand(config.output)
@@ -56,19 +59,15 @@ def evaluate(
     trainer, benchmark = build(config)
     if data is not None:
         datasets = {data.name: _read(data, config, like=benchmark.stream[0].train)}
-    trainer.fit(benchmark)
+    trainer.fit(benchmark, accept_changes=accept_changes)
     if experience is not None:
         trainer.restore(experience)
     if data is None:
-        stops = islice(
-            walk(trainer._usable_run("evaluate").benchmark.stream),
-            None if experience is None else experience + 1,
-        )
-        tests = [stop.new_test for stop in stops if stop.new_test is not None]
+        tests = seen_tests(trainer)
         datasets = {f"test set {number}": test for number, test in enumerate(tests, 1)}
     if scores is not None:
         predicted = np.concatenate([trainer.predict(images) for images in datasets.values()])
-        distributed.on_first(lambda: _write(files.expand(scores), predicted))
+        distributed.run_on_rank0(lambda: _write(files.expand(scores), predicted))
     return [Scored(name, len(each), trainer.evaluate(each)) for name, each in datasets.items()]
 
 
@@ -89,8 +88,9 @@ def _read(path: Path, config: Config, like: Dataset) -> Dataset:
 
 
 def _write(path: Path, scores: np.ndarray) -> None:
-    try:
-        with files.replacing(path) as unfinished, unfinished.open("wb") as file:
-            np.save(file, scores)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+    with (
+        explained(f"{path} cannot be written", "Choose another file for --scores."),
+        files.replacing(path) as unfinished,
+        unfinished.open("wb") as file,
+    ):
+        np.save(file, scores)

@@ -12,7 +12,7 @@ from torch import nn
 
 from cltoolkit import models
 from cltoolkit.base.errors import InputError, suggestion
-from cltoolkit.base.releases import STORED_IN_ARGS
+from cltoolkit.base.migrations import STORED_IN_ARGS
 from cltoolkit.benchmarks import Benchmark
 from cltoolkit.experiment import imports, named
 from cltoolkit.experiment.benchmark import examples_of

@@ -1,6 +1,6 @@
 """Whose image size, mean and deviation a config's run takes: its model's, or its dataset's."""
 
-from cltoolkit.base import files, releases, run_files
+from cltoolkit.base import files, migrations, run_files
 from cltoolkit.experiment import named
 from cltoolkit.experiment.config import is_run_folder, read_toml
 from cltoolkit.experiment.schema import Config
@@ -19,7 +19,7 @@ def models_preprocessing(config: Config) -> Preprocessing | None:
 
 
 def has_earlier_defaults(config: Config) -> bool:
-    return releases.has_earlier_defaults(files.expand(config.output))
+    return migrations.has_earlier_defaults(files.expand(config.output))
 
 
 def is_pretrained(config: Config) -> bool:

@@ -220,6 +220,27 @@ class StrategySection(PenaltySection):
     penalty: PenaltySection | None = None
 
 
+class ModelPart(Section):
+    """The optimizer's settings for one submodule or parameter."""
+
+    lr: NotNegative | None = None
+    momentum: Share | None = None
+    weight_decay: NotNegative | None = None
+
+
+def _by_path(table: Any, prefix: str = "") -> Any:
+    """Turn the tables that `backbone.layer4.lr = 0.1` makes into one for "backbone.layer4"."""
+    if not isinstance(table, dict):
+        return table
+    inner = {key: value for key, value in table.items() if isinstance(value, dict)}
+    own = {key: value for key, value in table.items() if key not in inner}
+    found = {prefix.rstrip("."): own} if prefix and own else own
+    for key, value in inner.items():
+        for path, settings in _by_path(value, f"{prefix}{key}.").items():
+            found[path] = found.get(path, {}) | settings
+    return found
+
+
 class OptimizerSection(Part):
     name: Annotated[str, _one_of(OPTIMIZERS, ".+:")] = "sgd"
     lr: Positive = 0.05
@@ -227,6 +248,7 @@ class OptimizerSection(Part):
     weight_decay: NotNegative | None = None
     fused: bool = True
     spare_biases_and_norms: bool | None = None
+    parts: Annotated[dict[str, ModelPart] | None, BeforeValidator(_by_path)] = None
 
     @classmethod
     def _is_argument(cls, key: str, name: Any) -> bool:

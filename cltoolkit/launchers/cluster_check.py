@@ -70,7 +70,7 @@ def _probe(_: Path) -> list[dict[str, Any]]:
         if not (ones @ ones).eq(256).all():
             raise RuntimeError(f"{tried} multiplies matrices wrongly.")
     values = torch.full((2**20,), distributed.rank() + 1.0, device=device)
-    if not distributed.total(values).eq(world * (world + 1) / 2).all():
+    if not distributed.all_reduce_sum(values).eq(world * (world + 1) / 2).all():
         raise RuntimeError("The all-reduce gives a wrong sum.")
     name = f"{device}, {torch.cuda.get_device_name(device)}" if gpus else "cpu"
     return distributed.gather(

@@ -11,9 +11,9 @@ from cltoolkit.base import secrets
 from cltoolkit.base.console import log
 from cltoolkit.base.errors import Interrupted
 from cltoolkit.launchers import task_file
-from cltoolkit.launchers.records import Ending, Job
+from cltoolkit.launchers.records import AttemptResult, Job
 from cltoolkit.launchers.snapshot import python_command
-from cltoolkit.launchers.task_file import Assignment
+from cltoolkit.launchers.task_file import TaskSpec
 
 _PROGRAM = "import cltoolkit.launchers.task as task; task.run_locally(*sys.argv[1:])"
 
@@ -21,7 +21,7 @@ _PROGRAM = "import cltoolkit.launchers.task as task; task.run_locally(*sys.argv[
 class LocalRun(NamedTuple):
     name: str
     job: Job
-    task: Assignment
+    task: TaskSpec
 
 
 def run_all(runs: Sequence[LocalRun], max_parallel: int) -> None:
@@ -35,7 +35,7 @@ def run_all(runs: Sequence[LocalRun], max_parallel: int) -> None:
         while running or (waiting and not preemption.received()):
             for slot, (job, process) in list(running.items()):
                 if process.poll() is not None:
-                    _note_ending(*running.pop(slot))
+                    _note_result(*running.pop(slot))
                 elif preemption.received() or job.cancel_marker.exists():
                     process.terminate()
             while waiting and len(running) < slots and not preemption.received():
@@ -66,9 +66,9 @@ def _start(run: LocalRun, slot: int, slots: int) -> subprocess.Popen[bytes]:
         )
 
 
-def _note_ending(job: Job, process: subprocess.Popen[bytes]) -> None:
-    if process.returncode and job.cancel_marker.exists() and job.claim_ending(0):
-        job.write_ending(0, Ending("cancelled", ""))
-    elif process.returncode < 0 and job.claim_ending(0):
+def _note_result(job: Job, process: subprocess.Popen[bytes]) -> None:
+    if process.returncode and job.cancel_marker.exists() and job.claim_result(0):
+        job.write_result(0, AttemptResult("cancelled", ""))
+    elif process.returncode < 0 and job.claim_result(0):
         name = signal.Signals(-process.returncode).name
-        job.write_ending(0, Ending("failed", f"It was killed by {name}."))
+        job.write_result(0, AttemptResult("failed", f"It was killed by {name}."))

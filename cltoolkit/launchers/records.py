@@ -1,4 +1,4 @@
-"""What is written down about jobs, so that their fate is known after SLURM has forgotten them.
+"""What is written down about jobs, so that their state is known after SLURM has forgotten them.
 
 A run folder's `job.json` names its latest job. The job's logs are in its submission's folder, with
 a `.started` and an `.ended` file for each attempt, and a second copy of its runs' records.
@@ -17,6 +17,7 @@ import cloudpickle
 
 from cltoolkit.base import files, run_files
 from cltoolkit.base.errors import InputError
+from cltoolkit.base.run_files import DamagedError
 
 JOBS = "jobs"  # in the output folder: a numbered folder for each submission
 RECORD = "job.json"
@@ -25,11 +26,6 @@ PACKED = "packed.pkl"  # the same for a pack job, in its submission's folder
 RECORDS = "records.json"  # in a submission's folder: the record of each of its runs
 
 _CHECKSUM = b"\ncltoolkit sha256 1\n"  # follows a pickle, where pickle itself does not read
-
-
-class DamagedError(InputError):
-    def __init__(self, path: Path, remedy: str) -> None:
-        super().__init__(f"{path} is damaged. {remedy}")
 
 
 def read_fields(path: Path, kinds: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -47,7 +43,9 @@ def read_fields(path: Path, kinds: Mapping[str, Any]) -> dict[str, Any] | None:
             )
         if all(isinstance(contents.get(name), kind) for name, kind in kinds.items()):
             return contents
-    raise DamagedError(path, "Once its job has left the queue, remove it and submit again.")
+    raise DamagedError(
+        f"{path} is damaged", "Once its job has left the queue, remove it and submit again."
+    )
 
 
 def _write_fields(path: Path, fields: Mapping[str, Any]) -> None:
@@ -65,16 +63,16 @@ def read_returned(path: Path) -> Any:
     pickled, has_checksum, checksum = contents.rpartition(_CHECKSUM)
     remedy = "Remove it, and submit the run again."
     if has_checksum and hashlib.sha256(pickled).digest() != checksum:
-        raise DamagedError(path, remedy)
+        raise DamagedError(f"{path} is damaged", remedy)
     try:
         return pickle.loads(contents)
     except Exception as error:  # damage can raise anything
         if has_checksum:
             raise
-        raise DamagedError(path, f"Reading it gives {error!r}. {remedy}") from None
+        raise DamagedError(f"{path} is damaged", f"Reading it gives {error!r}. {remedy}") from None
 
 
-class Ending(NamedTuple):
+class AttemptResult(NamedTuple):
     state: str  # "failed", "cancelled" or "stopped"
     reason: str
     rank: int = 0  # whose log says more
@@ -115,7 +113,7 @@ class Job:
         started = self.folder.glob(f"{self.id}_attempt_*.started")
         return max((int(path.stem.rpartition("_")[2]) for path in started), default=0)
 
-    def claim_ending(self, restart: int) -> bool:
+    def claim_result(self, restart: int) -> bool:
         """Whether this rank is the first to end the attempt. The first one knows the cause."""
         try:
             self.marker(restart, "ended").touch(exist_ok=False)
@@ -123,16 +121,20 @@ class Job:
             return False
         return True
 
-    def write_ending(self, restart: int, ending: Ending) -> None:
-        _write_fields(self.marker(restart, "ended"), ending._asdict())
+    def write_result(self, restart: int, result: AttemptResult) -> None:
+        _write_fields(self.marker(restart, "ended"), result._asdict())
 
-    def ending(self, restart: int) -> Ending | None:
+    def result(self, restart: int) -> AttemptResult | None:
         """None too if it is only claimed, or damaged. The queue and the log then tell the cause."""
         try:
-            contents = read_fields(self.marker(restart, "ended"), Ending.__annotations__)
+            contents = read_fields(self.marker(restart, "ended"), AttemptResult.__annotations__)
         except DamagedError:
             return None
-        return None if contents is None else Ending(*(contents[name] for name in Ending._fields))
+        return (
+            None
+            if contents is None
+            else AttemptResult(*(contents[name] for name in AttemptResult._fields))
+        )
 
     def note_exit(self, restart: int, rank: int, stop_signal: int) -> None:
         """Say that this rank's work has ended, and after which signal (0 for none)."""
@@ -147,7 +149,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Record:
+class JobRecord:
     """A run's latest job."""
 
     job: str
@@ -162,7 +164,7 @@ class Record:
         _write_fields(run / RECORD, asdict(self))
 
     @classmethod
-    def read(cls, run: Path) -> "Record | None":
+    def read(cls, run: Path) -> "JobRecord | None":
         """The run's record, or if that is damaged, its submission's copy."""
         try:
             contents = read_fields(run / RECORD, _RECORD_FIELDS)
@@ -181,7 +183,7 @@ class Record:
 _RECORD_FIELDS = {"job": str, "name": str | None, "submission": str, "settings": dict | None}
 
 
-def write_records(submission: Path, records: Mapping[Path, Record]) -> None:
+def write_records(submission: Path, records: Mapping[Path, JobRecord]) -> None:
     """Write each run's record. The copies have relative paths, so that the output can be moved."""
     copies = {os.path.relpath(run, submission): asdict(record) for run, record in records.items()}
     _write_fields(submission / RECORDS, {"runs": copies})

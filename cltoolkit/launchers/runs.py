@@ -19,17 +19,18 @@ from cltoolkit.experiment.schema import Config
 from cltoolkit.launchers import scripts, sweeps
 from cltoolkit.launchers.profile import Profile, with_variables
 from cltoolkit.launchers.scripts import Script
-from cltoolkit.recording.settings import Settings
+from cltoolkit.recording.settings import CODE, Settings
 
 Axes = Mapping[str, Iterable[Any]]
 
 
 @dataclass(frozen=True)
-class Run:
+class PlannedRun:
     folder: Path
     overrides: list[str]
     work: Callable[[], Any] | Script | None = None  # for each rank, unless it has a config
     config: Config | None = None
+    accepts_changes: bool = False
 
     def settings(self) -> Settings | None:
         if self.config is None:
@@ -45,7 +46,8 @@ def of_config(
     overrides: Sequence[str],
     axes: Axes,
     profile: Profile | None,
-) -> tuple[Path, list[Run]]:
+    accepts_changes: bool,
+) -> tuple[Path, list[PlannedRun]]:
     """The output folder, and the runs in it."""
     points = sweeps.points(axes)
     if "output" in axes:
@@ -63,7 +65,7 @@ def of_config(
             config = _with_default(config, "wandb", "group", output.name)
         if profile is not None:
             config = _with_default(config, "loader", "cache_dir", profile.cache_dir)
-        runs.append(Run(output / name, secrets.masked(own), config=config))
+        runs.append(PlannedRun(output / name, secrets.masked(own), None, config, accepts_changes))
     return output, runs
 
 
@@ -74,7 +76,7 @@ def _with_default(config: Config, table: str, key: str, value: Any) -> Config:
     return config.model_copy(update={table: section.model_copy(update={key: value})})
 
 
-def train(config: Config, stage_dir: str | None) -> None:
+def train(config: Config, stage_dir: str | None, accept_changes: bool) -> None:
     with heavy_imports():
         from cltoolkit.experiment import build
 
@@ -82,12 +84,12 @@ def train(config: Config, stage_dir: str | None) -> None:
         config = _with_default(
             config, "loader", "stage_dir", with_variables("stage_dir", stage_dir)
         )
-    results = build.train(config)
+    results = build.train(config, accept_changes=accept_changes)
     assert results.final_score is not None
     say(f"Final {results.score}: {shown_score(results.score, results.final_score)}")
 
 
-def of_function(function: Callable[..., Any], output: Path, axes: Axes) -> list[Run]:
+def of_function(function: Callable[..., Any], output: Path, axes: Axes) -> list[PlannedRun]:
     runs = []
     for name, point in sweeps.points(axes).items():
         try:
@@ -98,15 +100,15 @@ def of_function(function: Callable[..., Any], output: Path, axes: Axes) -> list[
                 f"and that fails: {error}."
             ) from None
         work = partial(function, output / name, **point)
-        runs.append(Run(output / name, _as_overrides(point), work))
+        runs.append(PlannedRun(output / name, _as_overrides(point), work))
     return runs
 
 
-def of_script(path: Path, arguments: Sequence[str], output: Path, axes: Axes) -> list[Run]:
+def of_script(path: Path, arguments: Sequence[str], output: Path, axes: Axes) -> list[PlannedRun]:
     points = sweeps.points(axes)
     scripts.check(path, arguments, list(axes))
     return [
-        Run(
+        PlannedRun(
             output / name, _as_overrides(point), scripts.fill(path, arguments, point, output / name)
         )
         for name, point in points.items()
@@ -117,7 +119,23 @@ def _as_overrides(point: Mapping[str, Any]) -> list[str]:
     return [f"{key}={sweeps.as_text(value)}" for key, value in point.items()]
 
 
-def check_and_download(runs: Sequence[Run]) -> list[Config]:
+def check_stored(run: PlannedRun) -> None:
+    """Refuse a config's folder that holds a run with other settings, or with other code."""
+    from cltoolkit.recording import run_record  # it loads torch, which a script need not
+
+    settings = run.settings()
+    assert run.config is not None and settings is not None
+    record, _ = run_record.check(
+        run.folder, run_record.read(run.folder), settings, run.accepts_changes
+    )
+    has_users_code = any(key.startswith(CODE) for key in record.get("settings", ()))
+    if has_users_code and not run.accepts_changes:  # only the built objects lead to that code
+        from cltoolkit.experiment import build
+
+        run_record.check(run.folder, record, build.settings_for(run.config), accepts_changes=False)
+
+
+def check_and_download(runs: Sequence[PlannedRun]) -> list[Config]:
     """Build each different experiment, as its job will. Returns one config for each set of data."""
     from cltoolkit.experiment import build
     from cltoolkit.experiment.benchmark import check_remote_data

@@ -11,7 +11,7 @@ from cltoolkit.base import files
 from cltoolkit.base.console import log
 from cltoolkit.base.errors import InputError
 from cltoolkit.experiment.config import parse_value
-from cltoolkit.launchers.mirror import CONFIG_SUFFIXES
+from cltoolkit.launchers.code_copy import CONFIG_SUFFIXES
 from cltoolkit.launchers.snapshot import Snapshot
 from cltoolkit.launchers.sweeps import as_text
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cltoolkit.base.errors import InputError
 
 CLUSTER_VARIABLE = "SLURM_CLUSTERS"
-_PATIENCE = 120  # seconds
+_TIMEOUT = 120  # seconds
 _DEFAULT_ARRAY_SIZE = 1001
 _ENDED = (
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
@@ -66,12 +66,12 @@ def _run(*command: str, cluster: str | None = None) -> str:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_PATIENCE,
+            timeout=_TIMEOUT,
         )
     except FileNotFoundError:
         raise InputError(f"There is no {command[0]} here. Run this on the cluster.") from None
     except subprocess.TimeoutExpired:
-        raise InputError(f"{command[0]} gave no answer in {_PATIENCE} s. Try again.") from None
+        raise InputError(f"{command[0]} gave no answer in {_TIMEOUT} s. Try again.") from None
     if done.returncode:
         raise InputError(f"{command[0]} failed: {done.stderr.strip()}")
     return done.stdout

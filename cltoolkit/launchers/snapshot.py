@@ -18,8 +18,8 @@ from typing import Any
 from cltoolkit.base import files, frozen, run_files, secrets
 from cltoolkit.base.console import log
 from cltoolkit.base.errors import InputError
-from cltoolkit.launchers import mirror
-from cltoolkit.launchers.mirror import TOOLKIT, Mirror
+from cltoolkit.launchers import code_copy
+from cltoolkit.launchers.code_copy import TOOLKIT, CodeCopier
 
 _CODE = "code"  # in a submission's folder
 _PACKAGES = f"{_CODE}/editable"  # cltoolkit, and editable packages that are not on sys.path
@@ -57,7 +57,7 @@ class Snapshot:
             for parent, _, names in os.walk(top):
                 for copy in (Path(parent, name) for name in names):
                     original = folder / copy.relative_to(top)
-                    is_config = copy.suffix in mirror.CONFIG_SUFFIXES and original.is_file()
+                    is_config = copy.suffix in code_copy.CONFIG_SUFFIXES and original.is_file()
                     if is_config and not filecmp.cmp(copy, original):
                         yield original
 
@@ -77,7 +77,7 @@ def take_snapshot(folder: Path, home: Path | None) -> Snapshot:
     trees = {root: folder / _CODE / f"{n}-{root.name}" for n, root in enumerate(outermost)}
     packages = {path: folder / _PACKAGES / name for name, path in _editable_packages().items()}
     needed = imported | {above for root in [*roots, *packages] for above in (root, *root.parents)}
-    _copy(trees | packages, Mirror(folder.resolve(), needed))
+    _copy(trees | packages, CodeCopier(folder.resolve(), needed))
     provenance = _provenance(trees | packages)
     files.write_text(folder / "provenance.json", json.dumps(provenance, indent=1) + "\n")
     copies = {root: frozen.copy_of(root, trees) for root in importable}
@@ -89,22 +89,23 @@ def take_snapshot(folder: Path, home: Path | None) -> Snapshot:
     )
 
 
-def _copy(copies: dict[Path, Path], copier: Mirror) -> None:
+def _copy(copies: dict[Path, Path], copier: CodeCopier) -> None:
     try:
         for source in copies:
             if source.is_dir():
                 copier.copy(source, copies[source])
             else:
                 copies[source].parent.mkdir(parents=True, exist_ok=True)
-                mirror.copy_file(source, copies[source])
+                code_copy.copy_file(source, copies[source])
     except OSError as error:
         raise InputError(f"The code cannot be copied for the job: {error}.") from None
     if copier.left_out:
         named = ", ".join(map(str, copier.left_out[:5])) + ", ..." * (len(copier.left_out) > 5)
         log.warning(
             f"Some code is not copied, so the jobs will see later edits to it: {named}. The limits "
-            f"are {mirror.LARGEST_FOLDER:,} entries in a folder, and {mirror.MOST_ENTRIES:,} "
-            f"entries or {mirror.MOST_BYTES >> 20} MB in all. Submit from the project's own folder."
+            f"are {code_copy.LARGEST_FOLDER:,} entries in a folder, and {code_copy.MOST_ENTRIES:,} "
+            f"entries or {code_copy.MOST_BYTES >> 20} MB in all. Submit from the project's own "
+            "folder."
         )
 
 

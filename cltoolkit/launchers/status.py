@@ -13,19 +13,27 @@ from cltoolkit.base import files, run_files
 from cltoolkit.base.console import log, warn_once
 from cltoolkit.base.errors import InputError
 from cltoolkit.launchers import slurm, sweeps
-from cltoolkit.launchers.records import PACKED, RECORD, RETURNED, Ending, Job, Record, jobs_of
+from cltoolkit.launchers.records import (
+    PACKED,
+    RECORD,
+    RETURNED,
+    AttemptResult,
+    Job,
+    JobRecord,
+    jobs_of,
+)
 from cltoolkit.launchers.slurm import QueueEntry
 
-_CANCEL_PATIENCE = 300  # seconds
-_OUTAGE_PATIENCE = 600
+_CANCEL_TIMEOUT = 300  # seconds
+_OUTAGE_TIMEOUT = 600
 _LONGEST_PAUSE = 30  # between looks at the queue, which a whole cluster shares
 _LOG_TAIL = 16384  # bytes
-_COMPLAINT = re.compile(r"(\S+ )?error:")  # ours, srun's or slurmstepd's
+_ERROR_LINE = re.compile(r"(\S+ )?error:")  # ours, srun's or slurmstepd's
 
 Queue = dict[str, QueueEntry]  # by the job's id
 
 
-class Fate(NamedTuple):
+class JobState(NamedTuple):
     state: str  # queued, running, finished, failed, cancelled, stopped or unknown
     reason: str | None = None
     log: Path | None = None  # the one that says more
@@ -36,7 +44,7 @@ class Fate(NamedTuple):
         return self.state in ("queued", "running")
 
 
-_NO_QUEUE = Fate("unknown", "There is no squeue on this machine to ask.")
+_NO_QUEUE = JobState("unknown", "There is no squeue on this machine to ask.")
 _HELD = (
     "SLURM holds its job, which it has requeued more often than the site's MaxBatchRequeue allows. "
     "Submit it again: that cancels the held job, and goes on from the last checkpoint."
@@ -45,7 +53,7 @@ _HELD = (
 
 @dataclass(frozen=True)
 class RunStatus:
-    """A run's fate, and its latest figures. What is not known yet is None.
+    """A run's state, and its latest figures. What is not known yet is None.
 
     Attributes:
         folder: The run's.
@@ -87,7 +95,7 @@ def runs_in(folder: str | os.PathLike[str]) -> list[Path]:
     return sweeps.run_folders(path)
 
 
-def fates(runs: Sequence[Path]) -> list[Fate]:
+def job_states(runs: Sequence[Path]) -> list[JobState]:
     """A run whose files cannot be read is unknown, and does not keep the others from being told."""
     # The queue comes first: a job that has left it has written all that it will.
     records = [_readable_record(run) for run in runs]
@@ -96,40 +104,40 @@ def fates(runs: Sequence[Path]) -> list[Fate]:
     for run, record in zip(runs, records, strict=True):
         try:
             queue = queues.get(record.cluster) if record else None
-            found.append(_fate(run, record or Record.read(run), queue))
+            found.append(_state(run, record or JobRecord.read(run), queue))
         except (InputError, OSError) as error:
-            found.append(Fate("unknown", str(error)))
+            found.append(JobState("unknown", str(error)))
     return found
 
 
-def _readable_record(run: Path) -> Record | None:
+def _readable_record(run: Path) -> JobRecord | None:
     try:
-        return Record.read(run)
+        return JobRecord.read(run)
     except (InputError, OSError):
         return None
 
 
 def statuses(runs: Sequence[Path]) -> list[RunStatus]:
-    return list(map(_with_progress, runs, fates(runs)))
+    return list(map(_with_progress, runs, job_states(runs)))
 
 
 def wait_for(runs: Sequence[Path]) -> list[RunStatus]:
     """Return once no run is queued or running. It outlasts a short outage of SLURM."""
     began = answered = time.monotonic()
-    found = fates(runs)
+    found = job_states(runs)
     told: dict[Path, str] = {}
-    while any(fate.is_active or fate.is_leaving for fate in found):
-        for run, fate in zip(runs, found, strict=True):
-            news = f"{run.name}: {fate.state}. {fate.reason or ''}".rstrip()
+    while any(job_state.is_active or job_state.is_leaving for job_state in found):
+        for run, job_state in zip(runs, found, strict=True):
+            news = f"{run.name}: {job_state.state}. {job_state.reason or ''}".rstrip()
             if told.get(run) != news:
                 told[run] = news
                 log.info(news)
         _pause(began)
         try:
-            found = fates(runs)
+            found = job_states(runs)
             answered = time.monotonic()
         except InputError as error:
-            if time.monotonic() - answered > _OUTAGE_PATIENCE:
+            if time.monotonic() - answered > _OUTAGE_TIMEOUT:
                 raise
             log.warning(f"{error} Still waiting.")
     return list(map(_with_progress, runs, found))
@@ -144,7 +152,7 @@ def cancel_jobs(runs: Sequence[Path]) -> list[str]:
     records = {}
     for run in runs:
         try:
-            if record := Record.read(run):
+            if record := JobRecord.read(run):
                 records[run] = record
         except InputError as error:
             warn_once(f"{error} If it has a job, cancel that with scancel.")
@@ -156,7 +164,7 @@ def cancel_jobs(runs: Sequence[Path]) -> list[str]:
     queued = {job: record for job, record in jobs.items() if record.name}
     for cluster in {record.cluster for record in queued.values()}:
         slurm.cancel([job.id for job in queued if queued[job].cluster == cluster], cluster)
-    while jobs and _active_jobs(records) and time.monotonic() - began < _CANCEL_PATIENCE:
+    while jobs and _active_jobs(records) and time.monotonic() - began < _CANCEL_TIMEOUT:
         _pause(began)
     return [job.id for job in jobs]
 
@@ -169,16 +177,16 @@ def cancel_held_jobs(runs: Sequence[Path]) -> None:
         slurm.cancel([job for job in own if job in queue and queue[job].is_held_for_good], cluster)
 
 
-def _active_jobs(records: dict[Path, Record]) -> dict[Job, Record]:
+def _active_jobs(records: dict[Path, JobRecord]) -> dict[Job, JobRecord]:
     """The runs' jobs that have not ended, with the pack jobs that no other run needs."""
     queues = _queues(list(records.values()))
     own = {record.job for record in records.values()}
     jobs = {}
-    submissions: dict[Path, Record] = {}
+    submissions: dict[Path, JobRecord] = {}
     for run, record in records.items():
         job = Job(record.folder(run), record.job)
         if record.name is None:
-            is_active = _fate(run, record, None).is_active
+            is_active = _state(run, record, None).is_active
         else:
             is_active = _is_live(record.job, queues[record.cluster])
             submissions[job.folder] = record
@@ -198,7 +206,7 @@ def _is_live(job: str, queue: Queue) -> bool:
     return job in queue and not queue[job].has_ended
 
 
-def _queues(records: Sequence[Record | None]) -> dict[str | None, Queue]:
+def _queues(records: Sequence[JobRecord | None]) -> dict[str | None, Queue]:
     """The queue of each cluster that the jobs went to."""
     names: dict[str | None, set[str]] = {}
     for record in records:
@@ -218,17 +226,17 @@ def _latest_figures(run: Path) -> dict[str, Any]:
     return latest
 
 
-def _with_progress(run: Path, fate: Fate) -> RunStatus:
+def _with_progress(run: Path, job_state: JobState) -> RunStatus:
     record = _readable_record(run)
     job = record and Job(record.folder(run), record.job)
     latest = _latest_figures(run)
     score = _score_name(run)
     return RunStatus(
         run,
-        fate.state,
-        fate.reason,
+        job_state.state,
+        job_state.reason,
         job=record.job if record and record.name else None,
-        log=fate.log or (job.log() if job and job.log().exists() else None),
+        log=job_state.log or (job.log() if job and job.log().exists() else None),
         restarts=job.restarts() if job else 0,
         experience=latest["experience"] + 1 if "experience" in latest else None,
         experiences=latest.get("experiences"),
@@ -245,71 +253,73 @@ def _score_name(run: Path) -> str:
     try:
         record: Any = run_files.read_json(run / run_files.RUN)
         return str(record["settings"]["built.detail.score"])
-    except (InputError, OSError, KeyError, TypeError):  # the run's fate tells of any damage
+    except (InputError, OSError, KeyError, TypeError):  # the run's state tells of any damage
         return "accuracy"
 
 
-def _fate(run: Path, record: Record | None, queue: Queue | None) -> Fate:
+def _state(run: Path, record: JobRecord | None, queue: Queue | None) -> JobState:
     entry = (queue or {}).get(record.job) if record else None
     damage = None
+    if (run / run_files.EXTENSION).exists() and _is_locked(run / ".lock"):
+        return JobState("running")
     try:
         if _has_finished(run, record):  # even if SLURM has queued it once more
-            return Fate("finished", is_leaving=entry is not None and entry.is_running)
+            return JobState("finished", is_leaving=entry is not None and entry.is_running)
     except InputError as error:
-        damage = Fate("failed", str(error))
+        damage = JobState("failed", str(error))
     if record and entry and not entry.has_ended:
         if entry.is_running:
-            return Fate("running")
+            return JobState("running")
         if entry.is_held_for_good:
-            return Fate("failed", _HELD)
+            return JobState("failed", _HELD)
         is_packing = entry.reason == "Dependency" and record.pack_job
         why = f"job {record.pack_job}, which packs the data" if is_packing else entry.reason
-        return Fate("queued", None if why == "None" else f"It waits for: {why}")
+        return JobState("queued", None if why == "None" else f"It waits for: {why}")
     if _is_locked(run / ".lock"):
-        return Fate("running")
+        return JobState("running")
     if record is not None and record.folder(run).is_dir():  # or it was moved out of its sweep
-        fate = _fate_of_job(Job(record.folder(run), record.job), record, queue)
-        return fate if fate.is_active or damage is None else damage
+        job_state = _state_of_job(Job(record.folder(run), record.job), record, queue)
+        return job_state if job_state.is_active or damage is None else damage
     if record is not None and record.name is not None and queue is None:
         return _NO_QUEUE
     if damage is not None:
         return damage
     if (run / run_files.FAILURE).exists():
         failure = (run / run_files.FAILURE).read_text(encoding="utf-8", errors="replace")
-        return Fate("failed", failure.strip().partition("\n\n")[0], run / run_files.FAILURE)
-    return Fate("stopped")
+        return JobState("failed", failure.strip().partition("\n\n")[0], run / run_files.FAILURE)
+    return JobState("stopped")
 
 
-def _has_finished(run: Path, record: Record | None) -> bool:
+def _has_finished(run: Path, record: JobRecord | None) -> bool:
     if record is not None and record.settings is None:  # a function or a script
         return (run / RETURNED).exists()
     return run_files.read_json(run / run_files.RESULTS) is not None
 
 
-def _fate_of_job(job: Job, record: Record, queue: Queue | None) -> Fate:
+def _state_of_job(job: Job, record: JobRecord, queue: Queue | None) -> JobState:
     """For a job that is not in SLURM's queue, and has not finished."""
     if record.name is None and _is_locked(job.lock):  # even if its `submit` has been killed
-        return Fate("running")
-    if job.ending(job.restarts()) is None:
+        return JobState("running")
+    if job.result(job.restarts()) is None:
         if record.name is None and _is_locked(job.folder / ".lock"):  # a local sweep is under way
             if job.log().exists():
-                return Fate("running")
-            return Fate("cancelled" if job.cancel_marker.exists() else "queued")
+                return JobState("running")
+            return JobState("cancelled" if job.cancel_marker.exists() else "queued")
         if record.name is not None and queue is None:
             return _NO_QUEUE
     if record.pack_job and not (job.folder / PACKED).exists():
         packer = Job(job.folder, record.pack_job)
-        ending = _ending(packer, (queue or {}).get(packer.id))
-        if ending.state == "failed":
-            return Fate("failed", f"Packing the data failed. {ending.reason}", packer.log())
-    ending = _ending(job, (queue or {}).get(job.id))
-    log_file = job.log(ending.rank)
-    return Fate(ending.state, ending.reason or None, log_file if log_file.exists() else None)
+        result = _result(packer, (queue or {}).get(packer.id))
+        if result.state == "failed":
+            return JobState("failed", f"Packing the data failed. {result.reason}", packer.log())
+    result = _result(job, (queue or {}).get(job.id))
+    log_file = job.log(result.rank)
+    return JobState(result.state, result.reason or None, log_file if log_file.exists() else None)
 
 
-def _ending(job: Job, entry: QueueEntry | None) -> Ending:
+def _result(job: Job, entry: QueueEntry | None) -> AttemptResult:
     """Why a job did not finish: as its ranks noted, as SLURM remembers, or as its log tells."""
-    noted = job.ending(job.restarts())
+    noted = job.result(job.restarts())
     lines = _tail(job.log())
     if noted is not None and noted.state == "failed":
         return noted
@@ -317,15 +327,15 @@ def _ending(job: Job, entry: QueueEntry | None) -> Ending:
     stops = [line for line in lines if re.search(r"\*\*\* JOB .* CANCELLED AT", line)]
     by_hand = entry.state == "CANCELLED" if entry else stops and "DUE TO" not in stops[-1]
     if by_hand or job.cancel_marker.exists():
-        return Ending("cancelled", "")
+        return AttemptResult("cancelled", "")
     verdict = [f"SLURM says {entry.state}."] if entry else []
     if noted is not None and (entry is None or entry.state != "FAILED"):
-        return Ending(noted.state, " ".join([noted.reason, *verdict]), noted.rank)
+        return AttemptResult(noted.state, " ".join([noted.reason, *verdict]), noted.rank)
     if not lines and entry is None:
-        return Ending("stopped", "It did not start. Submit it again.")
-    words = [line for line in lines if _COMPLAINT.match(line)] or lines
+        return AttemptResult("stopped", "It did not start. Submit it again.")
+    words = [line for line in lines if _ERROR_LINE.match(line)] or lines
     words = words or ["It wrote no log. Check that the compute nodes see the output folder."]
-    return Ending("failed", "\n".join([*verdict, *words[-4:]]))
+    return AttemptResult("failed", "\n".join([*verdict, *words[-4:]]))
 
 
 def _tail(path: Path) -> list[str]:

@@ -19,12 +19,13 @@ from cltoolkit.base.errors import InputError, whole_number
 from cltoolkit.experiment.schema import Config
 from cltoolkit.launchers import local, records, runs, scripts, slurm, status, sweeps
 from cltoolkit.launchers.profile import Profile, load_profile
-from cltoolkit.launchers.records import JOBS, PACKED, RECORD, RETURNED, Job, Record
-from cltoolkit.launchers.runs import Axes, Run
+from cltoolkit.launchers.records import JOBS, PACKED, RECORD, RETURNED, Job, JobRecord
+from cltoolkit.launchers.runs import Axes, PlannedRun
 from cltoolkit.launchers.scripts import Script
 from cltoolkit.launchers.snapshot import Snapshot, take_snapshot
 from cltoolkit.launchers.status import RunStatus
-from cltoolkit.launchers.task_file import Assignment
+from cltoolkit.launchers.task_file import TaskSpec
+from cltoolkit.recording.settings import worded
 
 PathLike = str | os.PathLike[str]
 
@@ -85,6 +86,7 @@ def submit(
     sweep: Axes | None = None,
     output: PathLike | None = None,
     max_parallel: int | None = None,
+    accept_changes: bool = False,
     dry_run: bool = False,
 ) -> Submission:
     """Queue an experiment, or a sweep, on SLURM. Finished and queued runs are left alone.
@@ -100,12 +102,15 @@ def submit(
         sweep: The values of each key, such as {"seed": [0, 1]}. Their product is run.
         output: The folder of the run, or of the sweep. A config has its own, which this replaces.
         max_parallel: The most runs at one time. By default, the profile's, or 1 on this machine.
+        accept_changes: For a config: go on with its stored runs although your code has changed.
         dry_run: Write and queue nothing, and return the job script in `script`.
 
     Returns:
         The runs, with `status()`, `wait()`, `results()` and `cancel()`.
     """
     profile = None if cluster is None else _profile(cluster, max_parallel)
+    if accept_changes and (callable(what) or (what is not None and scripts.is_script(what))):
+        raise InputError("accept_changes is for a config. In your own code, pass it to fit.")
     if callable(what):
         if output is None or overrides:
             raise InputError("Submit a function with output=FOLDER, and with no overrides.")
@@ -119,7 +124,7 @@ def submit(
     else:
         if output is not None:
             overrides = (*overrides, f"output={json.dumps(os.fspath(output), ensure_ascii=False)}")
-        folder, planned = runs.of_config(what, overrides, sweep or {}, profile)
+        folder, planned = runs.of_config(what, overrides, sweep or {}, profile, accept_changes)
         home = None if what is None else files.expand(what).parent.resolve()
     _check_folder(folder, bool(sweep), profile)
     folders = [run.folder for run in planned]
@@ -161,11 +166,11 @@ def _check_folder(folder: Path, is_sweep: bool, profile: Profile | None) -> None
         raise InputError(f"{folder} holds a sweep. Repeat its --sweep, or choose another output.")
 
 
-def _left_to_do(planned: Sequence[Run]) -> list[Run]:
+def _left_to_do(planned: Sequence[PlannedRun]) -> list[PlannedRun]:
     """The runs that are neither finished nor queued. Refuses a folder that holds another run."""
     left = []
-    for run, found in zip(planned, status.fates([run.folder for run in planned]), strict=True):
-        record = Record.read(run.folder)
+    for run, found in zip(planned, status.job_states([run.folder for run in planned]), strict=True):
+        record = JobRecord.read(run.folder)
         _check_command(run, record, found)
         _check_settings(run, record, found)
         # Before a script's first submission, its folder may have a results.json of its own.
@@ -175,24 +180,22 @@ def _left_to_do(planned: Sequence[Run]) -> list[Run]:
     return left
 
 
-def _check_settings(run: Run, record: Record | None, found: status.Fate) -> None:
+def _check_settings(run: PlannedRun, record: JobRecord | None, found: status.JobState) -> None:
     """Compare with what the run has written, and with its job, which may not have started."""
     settings = run.settings()
     if settings is None:
         return
-    from cltoolkit.recording import run_folder  # it loads torch, which a script need not
-
-    run_folder.check(run.folder, settings)
+    runs.check_stored(run)
     if not found.is_active or record is None or not record.settings:
         return
     if differences := settings.differences(record.settings):
         raise InputError(
-            f"{run.folder} is {found.state} with other settings: {'; '.join(differences[:8])}. "
+            f"{run.folder} is {found.state} with other settings: {worded(differences)}. "
             "Cancel it, or choose another output."
         )
 
 
-def _check_command(run: Run, record: Record | None, found: status.Fate) -> None:
+def _check_command(run: PlannedRun, record: JobRecord | None, found: status.JobState) -> None:
     """Other arguments may be a mistake put right, unless the run is under way or has finished."""
     if record is None or secrets.masked(record.command) == run.command():
         return
@@ -204,7 +207,7 @@ def _check_command(run: Run, record: Record | None, found: status.Fate) -> None:
     warn_once(f"{run.folder} was last submitted with {was}. What that wrote is still there.")
 
 
-def _listing(run: Run) -> str:
+def _listing(run: PlannedRun) -> str:
     lines = [f"# Run: {json.dumps(str(run.folder), ensure_ascii=False)}\n"]
     if isinstance(run.work, Script):
         lines.append(
@@ -213,13 +216,13 @@ def _listing(run: Run) -> str:
     return "".join(lines)
 
 
-def _describe(folder: Path, left: Sequence[Run], profile: Profile | None) -> str:
+def _describe(folder: Path, left: Sequence[PlannedRun], profile: Profile | None) -> str:
     listing = "".join(map(_listing, left))
     if profile is None or not left:
         return listing or "# Every run has finished or is queued.\n"
-    from cltoolkit.launchers.batch import Batch
+    from cltoolkit.launchers.sbatch import SlurmBatch
 
-    batch = Batch(profile, _next_submission(folder), _job_name(folder))
+    batch = SlurmBatch(profile, _next_submission(folder), _job_name(folder))
     return f"{batch.script(min(len(left), slurm.longest_array(slurm.chosen_cluster())))}\n{listing}"
 
 
@@ -234,7 +237,7 @@ def _job_name(folder: Path) -> str:
 
 def _launch(
     folder: Path,
-    planned: Sequence[Run],
+    planned: Sequence[PlannedRun],
     profile: Profile | None,
     code_folder: Path | None,
     slots: int,
@@ -288,30 +291,39 @@ def _lock(folder: Path, stack: ExitStack) -> None:
         ) from None
 
 
-def _task(run: Run, home: Path, snapshot: Snapshot, profile: Profile | None) -> Assignment:
+def _task(run: PlannedRun, home: Path, snapshot: Snapshot, profile: Profile | None) -> TaskSpec:
     if isinstance(run.work, Script):
         script = run.work.in_snapshot(snapshot)
-        return Assignment(run.folder / RETURNED, "auto", home, snapshot, profile, script=script)
+        return TaskSpec(run.folder / RETURNED, "auto", home, snapshot, profile, script=script)
     if run.config is not None:
         configs = [run.config.model_dump(exclude_none=True)]
-        return Assignment(None, run.config.train.device, home, snapshot, profile, configs=configs)
+        device = run.config.train.device
+        return TaskSpec(
+            None,
+            device,
+            home,
+            snapshot,
+            profile,
+            configs=configs,
+            accepts_changes=run.accepts_changes,
+        )
     try:
         work = cloudpickle.dumps(run.work)
     except (pickle.PicklingError, TypeError) as error:
         raise InputError(
             f"The function cannot be sent to a job: {error}. Make such objects inside it."
         ) from None
-    return Assignment(run.folder / RETURNED, "auto", home, snapshot, profile, function=work)
+    return TaskSpec(run.folder / RETURNED, "auto", home, snapshot, profile, function=work)
 
 
 def _queue(
     folder: Path,
-    left: Sequence[Run],
-    tasks: Sequence[Assignment],
+    left: Sequence[PlannedRun],
+    tasks: Sequence[TaskSpec],
     profile: Profile,
     unpacked: Sequence[Config],
 ) -> list[str]:
-    from cltoolkit.launchers.batch import Batch, queue_all
+    from cltoolkit.launchers.sbatch import SlurmBatch, queue_all
 
     name = _job_name(folder)
     home = tasks[0].folder
@@ -319,9 +331,9 @@ def _queue(
     if unpacked:
         packer = profile.for_packing()
         configs = [config.model_dump(exclude_none=True) for config in unpacked]
-        task = Assignment(home / PACKED, "cpu", home, tasks[0].snapshot, packer, configs=configs)
+        task = TaskSpec(home / PACKED, "cpu", home, tasks[0].snapshot, packer, configs=configs)
         try:
-            [pack_job] = Batch(packer, home, f"{name}-pack").queue([task])
+            [pack_job] = SlurmBatch(packer, home, f"{name}-pack").queue([task])
         except InputError as error:
             raise InputError(
                 f"{error}\nThat job packs the data, with no GPU. Its settings go under [pack]."
@@ -337,7 +349,11 @@ def _queue(
 
 
 def _record(
-    left: Sequence[Run], ids: Sequence[str], home: Path, name: str | None, pack_job: str | None
+    left: Sequence[PlannedRun],
+    ids: Sequence[str],
+    home: Path,
+    name: str | None,
+    pack_job: str | None,
 ) -> None:
     cluster = slurm.chosen_cluster() if name else None
     written = {}
@@ -345,7 +361,7 @@ def _record(
         submission = os.path.relpath(home, run.folder)
         settings = run.settings()
         decisive = None if settings is None else settings.decisive
-        written[run.folder] = Record(
+        written[run.folder] = JobRecord(
             job, name, submission, pack_job, decisive, cluster, run.command()
         )
     records.write_records(home, written)

@@ -14,9 +14,9 @@ from typing import Any
 from cltoolkit.base import files, run_files
 from cltoolkit.base.console import warn_once
 from cltoolkit.base.errors import InputError
-from cltoolkit.base.run_files import SWEEP
+from cltoolkit.base.run_files import SWEEP, DamagedError
 from cltoolkit.experiment.config import parse_value
-from cltoolkit.launchers.records import RECORD, DamagedError, read_fields
+from cltoolkit.launchers.records import RECORD, read_fields
 
 MOST_RUNS = 10_000  # of one submission. By default, SLURM holds no more jobs than this.
 _LONGEST_NAME = 150

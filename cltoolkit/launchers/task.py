@@ -19,11 +19,12 @@ from cltoolkit.base.console import log
 from cltoolkit.base.errors import Interrupted, is_echo
 from cltoolkit.base.parent import end_with
 from cltoolkit.base.startup import heavy_imports
-from cltoolkit.launchers import child, meeting, records, task_file
-from cltoolkit.launchers.attempt import Attempt, exit_now, handle_signals
+from cltoolkit.launchers import records, task_file
+from cltoolkit.launchers.job import rendezvous, script_process
+from cltoolkit.launchers.job.attempt import Attempt, exit_now, handle_signals
 from cltoolkit.launchers.records import Job
 from cltoolkit.launchers.scripts import OUTPUT_VARIABLE
-from cltoolkit.launchers.task_file import Assignment
+from cltoolkit.launchers.task_file import TaskSpec
 
 
 class Task:
@@ -60,7 +61,7 @@ def run_locally(path: str, submitter: str) -> None:
         _run(task, job, 0, None)
 
 
-def _run(task: Assignment, job: Job, restart: int, host: str | None) -> None:
+def _run(task: TaskSpec, job: Job, restart: int, host: str | None) -> None:
     """`host` is this rank's node in a SLURM job."""
     if task.result is not None and task.result.exists():  # SLURM requeued it as it finished
         exit_now(0)
@@ -69,7 +70,7 @@ def _run(task: Assignment, job: Job, restart: int, host: str | None) -> None:
     try:
         attempt.begin()
         if host is not None:
-            os.environ.update(meeting.agree(job, restart, host))
+            os.environ.update(rendezvous.agree(job, restart, host))
         if task.profile is not None and task.profile.cache_dir is not None:
             os.environ["CLTOOLKIT_CACHE"] = task.profile.cache_dir
         edited = _edited_configs(task, job) if task.configs is None else []
@@ -80,7 +81,7 @@ def _run(task: Assignment, job: Job, restart: int, host: str | None) -> None:
             returned = None
             assert task.result is not None
             os.environ[OUTPUT_VARIABLE] = str(task.result.parent)
-            attempt.leave_together(child.run(task.script, task.snapshot, edited, attempt))
+            attempt.leave_together(script_process.run(task.script, task.snapshot, edited, attempt))
         if task.result is not None and attempt.rank == 0:
             records.write_returned(task.result, returned)
     except Interrupted as stop:
@@ -94,7 +95,7 @@ def _run(task: Assignment, job: Job, restart: int, host: str | None) -> None:
         attempt.fail(error)
 
 
-def _edited_configs(task: Assignment, job: Job) -> list[str]:
+def _edited_configs(task: TaskSpec, job: Job) -> list[str]:
     """Those edited since the submission. JSON that changed once jobs ran may be their own."""
     first_start = min(path.stat().st_mtime for path in job.folder.glob("*.started"))
     return [
@@ -104,7 +105,7 @@ def _edited_configs(task: Assignment, job: Job) -> list[str]:
     ]
 
 
-def _work_of(task: Assignment) -> Callable[[], Any]:
+def _work_of(task: TaskSpec) -> Callable[[], Any]:
     if task.function is not None:
         return pickle.loads(task.function)
     from cltoolkit.base.options import parse
@@ -114,10 +115,11 @@ def _work_of(task: Assignment) -> Callable[[], Any]:
     configs = [parse(Config, values) for values in task.configs or ()]
     if task.result is not None:
         return partial(runs.pack_all, configs)
-    return partial(runs.train, configs[0], task.profile.stage_dir if task.profile else None)
+    stage_dir = task.profile.stage_dir if task.profile else None
+    return partial(runs.train, configs[0], stage_dir, task.accepts_changes)
 
 
-def _call(task: Assignment, attempt: Attempt) -> Any:
+def _call(task: TaskSpec, attempt: Attempt) -> Any:
     """What the work returns, once it has finished on every rank."""
     task.snapshot.activate()
     with heavy_imports():

@@ -22,7 +22,7 @@ SUBMIT_AGAIN = (
 
 
 @dataclass(frozen=True)
-class Assignment:
+class TaskSpec:
     """What each rank of a job is given. It has one of `function`, `script` and `configs`."""
 
     result: Path | None  # where to keep what it returns
@@ -33,9 +33,10 @@ class Assignment:
     function: bytes | None = None  # a pickle. It may need the snapshot, so it is loaded after that.
     script: Script | None = None
     configs: list[dict[str, Any]] | None = None  # one to train or, with a `result`, some to pack
+    accepts_changes: bool = False
 
 
-def write(path: Path, task: Assignment) -> None:
+def write(path: Path, task: TaskSpec) -> None:
     """Only its owner can read it, since a function may hold anything."""
     snapshot = task.snapshot
     fields = {
@@ -49,12 +50,13 @@ def write(path: Path, task: Assignment) -> None:
         "function": task.function and base64.b64encode(task.function).decode(),
         "script": task.script and secrets.masked(vars(task.script)),
         "configs": secrets.masked(task.configs),
+        "accepts_changes": task.accepts_changes,
     }
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
         json.dump(fields, file, indent=1, default=str)
 
 
-def read(path: Path) -> Assignment:
+def read(path: Path) -> TaskSpec:
     fields = json.loads(path.read_bytes())
     if fields["format"] != FORMAT:
         raise InputError(SUBMIT_AGAIN)
@@ -63,7 +65,7 @@ def read(path: Path) -> Assignment:
         {Path(folder): Path(copy) for folder, copy in pairs} for pairs in fields["snapshot"]
     )
     script = fields["script"]
-    return Assignment(
+    return TaskSpec(
         fields["result"] and Path(fields["result"]),
         fields["device"],
         Path(fields["folder"]),
@@ -72,4 +74,5 @@ def read(path: Path) -> Assignment:
         fields["function"] and base64.b64decode(fields["function"]),
         script and Script(Path(script["path"]), script["arguments"], script["command"]),
         fields["configs"],
+        fields.get("accepts_changes", False),
     )

@@ -13,7 +13,7 @@ from cltoolkit.data import fields
 from cltoolkit.data.dataset import Dataset, chain, join
 from cltoolkit.data.index import grouped
 from cltoolkit.memory.samples import MAX_SOURCES, Copier, HeldSamples, are_arrays
-from cltoolkit.memory.slots import EXPERIENCE, POSITION, Slots
+from cltoolkit.memory.slots import EXPERIENCE, LABEL, POSITION, Slots
 
 POLICIES = ("class-balanced", "reservoir")
 UPDATES = ("experience", "step", "manual")
@@ -46,6 +46,7 @@ class Buffer:
                 )
         self.size = whole_number("buffer_size", size, 1)
         self.update = update
+        self._policy = policy
         if self.size > MAX_SIZE:
             raise InputError(f"buffer_size is {size}, and the limit is {MAX_SIZE:,}. Lower it.")
         self.slots = Slots.empty(self.size, balanced=policy == "class-balanced")
@@ -136,7 +137,7 @@ class Buffer:
             places = fields.uploaded(np.stack([own, rows[own] // world]), values.device)
             gathered = values.new_zeros(len(rows), *values.shape[1:])
             gathered[places[0]] = values.detach()[places[1]]
-            self.store(name, self._taken[rows], distributed.total(gathered))
+            self.store(name, self._taken[rows], distributed.all_reduce_sum(gathered))
 
     def _table(self, name: str, values: torch.Tensor) -> torch.Tensor:
         old = self.stored.get(name)
@@ -210,6 +211,14 @@ class Buffer:
         if len(samples):
             self._earlier.put(np.arange(len(samples)), samples)
 
+    def fits(self, experience: Experience) -> bool:
+        """After a load, return whether the experience still has the labels of its samples."""
+        held = self.slots.held[self._unrecovered.get(experience.index, self._taken[:0])]
+        positions = held[:, POSITION]
+        if not len(held) or positions.max() >= len(experience.train):
+            return not len(held)
+        return np.array_equal(experience.train.take(positions).targets, held[:, LABEL])
+
     def recover(self, experience: Experience) -> None:
         """After a resume, take back the samples that a finished experience gave."""
         if (slots := self._unrecovered.pop(experience.index, None)) is not None:
@@ -231,6 +240,7 @@ class Buffer:
         """Positions in the stream, and stored values; never pixels."""
         filled = len(self)
         return {
+            "settings": (self.size, self._policy, self.update),  # so that a change to them is seen
             "held": torch.from_numpy(self.slots.held[:filled].copy()),
             "tally": torch.from_numpy(self.slots.tally.copy()),
             "totals": torch.from_numpy(self.slots.totals.copy()),

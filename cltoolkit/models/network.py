@@ -1,6 +1,5 @@
 """Runs any model the same way: with task labels if it takes them, and on any number of rows."""
 
-import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -89,7 +88,7 @@ class Network:
 
     def frozen(
         self,
-        copied: Callable[[nn.Module], nn.Module] = copy.deepcopy,
+        copied: Callable[[nn.Module], nn.Module],
         output_of: "OutputOf" = output,
     ) -> "FrozenModel":
         model = copied(self.model)

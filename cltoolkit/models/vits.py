@@ -23,11 +23,15 @@ _PROJECTIONS = (("qkv",), ("k_proj", "v_proj"))
 
 
 class Attention(NamedTuple):
+    """An attention layer of a vision transformer."""
+
     module: nn.Module
     projections: dict[str, nn.Module]  # by path: one for queries, keys and values, or the last two
 
 
 class Vit(NamedTuple):
+    """The parts of a vision transformer of timm or transformers that prompts and adapters use."""
+
     width: int
     first_block: nn.Module
     attentions: list[Attention]
@@ -35,7 +39,7 @@ class Vit(NamedTuple):
 
 
 def vit_in(backbone: nn.Module) -> Vit:
-    """Paths start at `backbone`."""
+    """Find the vision transformer in `backbone`, at which its paths start."""
     for path, module in backbone.named_modules():
         if any((c.__module__.partition(".")[0], c.__name__) in _KNOWN for c in type(module).mro()):
             return _parts(backbone, path)

@@ -1,7 +1,7 @@
 """The base of every objective, and how the trainer reads one's answers."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -20,7 +20,15 @@ class Objective:
 
     In each method, `rows` is this rank's part of a batch, which may be empty. It has the inputs
     `x`, the targets `y` and the task labels `task`, each with the rows first.
+
+    Attributes:
+        has_classes: Whether each sample has one class. For that, derive from `Classification`.
+        counts_tokens: Whether `weights` counts tokens. The log then has tokens per second, and an
+            evaluation takes no more rows at once than a step, since the outputs are large.
     """
+
+    has_classes: ClassVar[bool] = False
+    counts_tokens: ClassVar[bool] = False
 
     def outputs(self, model: nn.Module, rows: Any) -> torch.Tensor:
         """Run the model on `rows.x`. Override it for a model that is called in some other way.
@@ -67,6 +75,10 @@ class Objective:
             x: The input of the dataset's first sample, before any transform.
             y: That sample's target.
         """
+
+
+def has_own_outputs(objective: Objective) -> bool:
+    return type(objective).outputs is not Objective.outputs
 
 
 def require_objective(objective: Any) -> None:

@@ -18,6 +18,8 @@ class Classification(Objective):
     accuracy and its growing heads.
     """
 
+    has_classes = True
+
     def losses(self, outputs: torch.Tensor, rows: Any) -> torch.Tensor:
         return functional.cross_entropy(outputs, rows.y, reduction="none")
 

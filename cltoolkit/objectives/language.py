@@ -29,6 +29,8 @@ class LanguageModel(Objective):
             By default they are the next tokens, as `from_tokens` gives them.
     """
 
+    counts_tokens = True
+
     def __init__(self, shift: bool = False) -> None:
         self.shift = shift
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.objectives.base import Objective, require_objective
-from cltoolkit.objectives.classification import Classification, top
+from cltoolkit.objectives.classification import top
 from cltoolkit.objectives.metrics import Metric, as_metrics
 
 
@@ -23,7 +23,7 @@ def all_metrics(
             "say which way is better. Give it as cltoolkit.objectives.Mean(function, "
             "higher_is_better=True), or as an object with terms, value and higher_is_better."
         )
-    if top_k and not isinstance(objective, Classification):
+    if top_k and not objective.has_classes:
         raise InputError("eval.top_k is for classification. Leave it out.")
     metrics |= {f"top_{count}": top(count) for count in top_k or ()}
     return metrics | as_metrics(own or {}, taken=metrics)

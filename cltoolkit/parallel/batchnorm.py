@@ -78,7 +78,7 @@ def _global_moments(x: torch.Tensor, precise: torch.dtype) -> tuple[torch.Tensor
         mean = mean.double()
         sums[0].fill_(count)
         torch.mul(torch.cat([mean, variance.double().addcmul(mean, mean)]), count, out=sums[1:])
-    distributed.total(sums)
+    distributed.all_reduce_sum(sums)
     total = sums[0].clamp(min=1)
     mean, square = (sums[1:] / total).chunk(2)
     return total, mean, (square - mean.square()).clamp(min=0)
@@ -114,7 +114,7 @@ class _ThroughStatistics(torch.autograd.Function):
                 "asks for. Set train.sync_batchnorm to false, or use GroupNorm."
             )
         x, weight, mean, variance, share = context.saved_tensors
-        sums = distributed.total(torch.stack([of_weight, of_bias]))
+        sums = distributed.all_reduce_sum(torch.stack([of_weight, of_bias]))
         slope, shift = sums * (weight * (variance + context.eps).rsqrt() * -share)
         of_x = functional.batch_norm(x, mean, variance, slope, shift, eps=context.eps)
         return of_x, of_weight, of_bias, None, None, None, None

@@ -14,16 +14,21 @@ def gathered(values: torch.Tensor, places: torch.Tensor, global_count: int) -> t
         return values
     summable = values.long() if values.dtype == torch.bool else values
     whole = summable.new_zeros(global_count, *values.shape[1:])
-    summed = _SumOverRanks.apply(whole.index_copy(0, places, summable))
+    return all_reduce_sum(whole.index_copy(0, places, summable)).to(values.dtype)
+
+
+def all_reduce_sum(values: torch.Tensor) -> torch.Tensor:
+    """Sum `values` over ranks, with a backward pass."""
+    summed = _SumOverRanks.apply(values)
     graph.contents.has_collectives |= summed.requires_grad
-    return summed.to(values.dtype)
+    return summed
 
 
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(_: Any, values: torch.Tensor) -> torch.Tensor:
-        return distributed.total(values.clone(memory_format=torch.contiguous_format))
+        return distributed.all_reduce_sum(values.clone(memory_format=torch.contiguous_format))
 
     @staticmethod
     def backward(_: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return distributed.total(gradient.clone(memory_format=torch.contiguous_format))
+        return distributed.all_reduce_sum(gradient.clone(memory_format=torch.contiguous_format))

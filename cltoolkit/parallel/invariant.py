@@ -90,7 +90,7 @@ class Invariant(overrides.TorchFunctionMode):
     def begin_phase(self) -> None:
         self._names_layers = True
         for name, layer in self._trained.named_modules():
-            if layer.training and (why := _obstacle(layer)):
+            if layer.training and (why := _unsupported_reason(layer)):
                 raise _cannot(f"{name.removeprefix('model.')} {why}")
 
     @contextmanager
@@ -211,7 +211,7 @@ class _Repetition(AbstractContextManager[None]):
         self._mode._pass = self._outer
 
 
-def _obstacle(layer: nn.Module) -> str | None:
+def _unsupported_reason(layer: nn.Module) -> str | None:
     if isinstance(layer, nn.SyncBatchNorm):
         return "is a SyncBatchNorm. Use plain BatchNorm, which then sees the global batch"
     if isinstance(layer, _BatchNorm) and not layer.track_running_stats:

@@ -26,6 +26,11 @@ def uniform(keys: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return ((_mixed(state) >> 40) & 0xFFFFFF).view(*shape) / 2**24
 
 
+def normal(values: torch.Tensor) -> torch.Tensor:
+    """Map `uniform`'s numbers to standard normal ones, each from its interval's middle."""
+    return torch.erfinv(2 * values - 1 + 2**-24) * math.sqrt(2)
+
+
 def _mixed(state: torch.Tensor) -> torch.Tensor:
     for shift, factor in _MIXING:
         state = (state ^ (state >> shift)).mul_(factor)

@@ -45,7 +45,7 @@ class CallOrder:
             self._expected[place] = event
         self._last_two = self._last_two[1], event
 
-    def _meet(self, event: str, patience: timedelta) -> None:
+    def _meet(self, event: str, timeout: timedelta) -> None:
         self._meetings += 1
         store = dist.PrefixStore(self._prefix, distributed.group_store())
         own = f"{self._events} {event}"
@@ -58,7 +58,7 @@ class CallOrder:
             for name in ("event", "ranks", "outcome"):
                 store.delete_key(f"{self._meetings - 1}/{name}")
         try:
-            store.wait([f"{self._meetings}/outcome"], patience)
+            store.wait([f"{self._meetings}/outcome"], timeout)
         except RuntimeError:  # each kind of store has its own
             raise self._refusal(event, "0 does not, or is minutes late") from None
         if (other := store.get(f"{self._meetings}/outcome").decode()) != own:

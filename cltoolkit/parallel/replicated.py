@@ -46,7 +46,7 @@ def averaged_statistics(module: nn.Module) -> dict[str, torch.Tensor]:
         for name, buffer in module.named_buffers()
         if name.endswith(("running_mean", "running_var"))
     }
-    means = distributed.means([buffer.double() for buffer in own.values()])
+    means = distributed.all_reduce_mean([buffer.double() for buffer in own.values()])
     return {name: mean.to(own[name].dtype) for name, mean in zip(own, means, strict=True)}
 
 
@@ -58,7 +58,7 @@ def share_statistics(module: nn.Module) -> None:
 
 def on_some_rank(flags: list[bool]) -> list[bool]:
     """All ranks call this together. One whose own are all true does not wait for the others."""
-    answer = distributed.start_maximum(list(map(int, flags)))
+    answer = distributed.all_reduce_max_async(list(map(int, flags)))
     return flags if all(flags) else list(map(bool, answer()))
 
 
@@ -75,14 +75,13 @@ def average_gradients(parameters: Sequence[torch.Tensor]) -> None:
             parameter.grad = torch.zeros_like(parameter)
         gradients.append(parameter.grad)
     if gradients:
-        torch._foreach_copy_(gradients, distributed.means(gradients))
+        torch._foreach_copy_(gradients, distributed.all_reduce_mean(gradients))
 
 
 def average_users_gradients(parameters: Sequence[torch.Tensor]) -> None:
     """Before an update that a user's code has asked for, which it might not do on all ranks."""
-    if distributed.has_peers():
-        _meet("step", *(str(parameter.shape) for parameter in parameters))
-        average_gradients(parameters)
+    _require_same("step", *(str(parameter.shape) for parameter in parameters))
+    average_gradients(parameters)
 
 
 @contextmanager
@@ -93,22 +92,19 @@ def averaging_before_steps(needs_it: Callable[[torch.optim.Optimizer], bool]) ->
         if needs_it(optimizer):
             average_users_gradients([p for own in optimizer.param_groups for p in own["params"]])
 
-    if not distributed.has_peers():
-        yield
-        return
     with register_optimizer_step_pre_hook(before_step):
         yield
 
 
 def require_same_layers(parameters: dict[str, nn.Parameter]) -> None:
     if distributed.has_peers():
-        _meet(*(f"{name}{p.shape}{p.requires_grad}" for name, p in parameters.items()))
+        _require_same(*(f"{name}{p.shape}{p.requires_grad}" for name, p in parameters.items()))
 
 
-def _meet(*facts: str) -> None:
+def _require_same(*facts: str) -> None:
     """One small collective, so that ranks which have parted ways get an error and do not hang."""
     key = key_of(*facts)
-    highest, lowest = distributed.start_maximum([key, -key])()
+    highest, lowest = distributed.all_reduce_max([key, -key])
     if highest != -lowest:
         raise InputError(
             "The ranks differ in their layers, or in the optimizer steps that a hook takes. Make "
@@ -124,8 +120,8 @@ def require_same_weights(parameters: dict[str, nn.Parameter], after: str) -> Non
     norms = torch.stack([p.norm(dtype=torch.float64) for p in parameters.values()])
     sums = torch.stack([p.sum(dtype=torch.float64) / p.numel() ** 0.5 for p in parameters.values()])
     own = torch.stack([norms, sums]).cpu()
-    (mean,) = distributed.means([own])
-    gaps = distributed.total((own - mean).abs().sum(0))
+    (mean,) = distributed.all_reduce_mean([own])
+    gaps = distributed.all_reduce_sum((own - mean).abs().sum(0))
     for name, has_drifted in zip(parameters, (gaps > _DRIFT * mean[0]).tolist(), strict=True):
         if has_drifted:
             raise InputError(

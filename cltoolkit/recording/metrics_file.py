@@ -1,7 +1,6 @@
-"""Appends rows to metrics.jsonl. A row is there whole, or not at all."""
+"""Append rows to metrics.jsonl. A row is there whole, or not at all."""
 
 import json
-import math
 import os
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,27 +18,19 @@ class MetricsFile:
         self._file.truncate(self._file.readall().rfind(b"\n") + 1)  # a kill can tear a line
 
     def __call__(self, row: dict[str, Any]) -> None:
-        line = json.dumps(as_strict_json(row)).encode() + b"\n"
+        line = strict_json(row).encode() + b"\n"
         size = os.fstat(self._file.fileno()).st_size
         try:
             while line:  # a disk that fills takes only a part
                 line = line[os.write(self._file.fileno(), line) :]
         except OSError as error:
             self._file.truncate(size)
-            raise unwritable(self._path, error) from None
+            raise InputError(
+                f"{self._path} cannot be written: {error.strerror}. The checkpoints are intact. "
+                "Free some space, and run the same command again."
+            ) from None
 
 
-def as_strict_json(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, dict):
-        return {key: as_strict_json(part) for key, part in value.items()}
-    if isinstance(value, list):
-        return [as_strict_json(part) for part in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def unwritable(path: Path, error: OSError) -> InputError:
-    return InputError(
-        f"{path} cannot be written: {error.strerror}. The checkpoints are intact. Free some "
-        "space, and run the same command again."
-    )
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """Return `value` as JSON, which has no NaN or infinity: they become null."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)

@@ -29,13 +29,13 @@ from cltoolkit.loading import loader
 from cltoolkit.loading.batch import Batch
 from cltoolkit.recording import preemption
 from cltoolkit.recording.metrics_file import MetricsFile
-from cltoolkit.recording.run_folder import LOCK_PATIENCE, writing
+from cltoolkit.recording.run_folder import LOCK_TIMEOUT, writing
 from cltoolkit.recording.throughput import Interval, Meter, row_of
 from cltoolkit.recording.wandb_logging import relaying, require_wandb
 
 RECORD = "throughput.json"  # the wandb id, and the count of attempts
-ROW_PATIENCE = timedelta(minutes=5)  # for the other ranks' measurements
-LAST_ROW_PATIENCE = timedelta(seconds=5)
+ROW_TIMEOUT = timedelta(minutes=5)  # for the other ranks' measurements
+LAST_ROW_TIMEOUT = timedelta(seconds=5)
 
 _meters = count()
 
@@ -83,7 +83,7 @@ class Throughput:
 
     def _open(self, folder: Path, options: WandbOptions, stack: ExitStack) -> None:
         with writing(folder):
-            stack.enter_context(files.locked(folder / ".lock", LOCK_PATIENCE))
+            stack.enter_context(files.locked(folder / ".lock", LOCK_TIMEOUT))
             rows = list(run_files.read_metrics(folder))
             record = _record(folder)
             attempts = [row.get("attempt", 0) for row in rows]
@@ -119,7 +119,7 @@ class Throughput:
         self._meter.add(rows, loss, self._waited - waited_before)
         if self._steps % self._log_every == 0:
             try:
-                intervals = self._gather(ROW_PATIENCE)
+                intervals = self._gather(ROW_TIMEOUT)
             except TimeoutError:
                 raise InputError(
                     f"Not every rank has reached step {self._steps} of its Throughput. Make one "
@@ -141,7 +141,7 @@ class Throughput:
         self._since = time.perf_counter()
         return self._since - before
 
-    def _gather(self, patience: timedelta, seconds: float | None = None) -> list[Interval]:
+    def _gather(self, timeout: timedelta, seconds: float | None = None) -> list[Interval]:
         """Every rank's interval on rank 0, and none elsewhere."""
         assert self._meter is not None
         own = self._meter.take(self._lap if seconds is None else lambda: seconds)
@@ -152,7 +152,7 @@ class Throughput:
             self._store.set(keys[self._rank], json.dumps(own))
             return []
         try:
-            self._store.wait(keys[1:], patience)
+            self._store.wait(keys[1:], timeout)
         except RuntimeError as error:  # each kind of store has its own
             raise TimeoutError from error
         others = [Interval(*json.loads(text)) for text in self._store.multi_get(keys[1:])]
@@ -190,7 +190,7 @@ class Throughput:
         intervals = []
         with suppress(TimeoutError, dist.DistError):  # a rank has gone, so only the step is known
             if self._meter.steps:
-                intervals = self._gather(LAST_ROW_PATIENCE, self._last_step_at - self._since)
+                intervals = self._gather(LAST_ROW_TIMEOUT, self._last_step_at - self._since)
         self._log(row_of(intervals) if intervals else {})
 
 

@@ -1,4 +1,4 @@
-"""Stop signals. A handler only sets a flag; the loop acts on it between steps."""
+"""Handle stop signals. A handler sets a flag, and the loop acts on it between steps."""
 
 import os
 import signal
@@ -16,31 +16,33 @@ from cltoolkit.base.errors import STOP_SIGNALS, InputError
 
 Value = TypeVar("Value")
 
-_SHARED_KEY = "stop signal"
+_POLL_SECONDS = 0.2
 
 _received = 0
 _received_at = 0.0
 _listening = False
+_listeners = 0  # counts the calls of `listening`, so that none sees an earlier one's signal
+_must_raise = False  # from the handler
 _announced = 0  # the signal for which `stop_requested` has said True
 _trainer_has_heard = False  # a signal, while `stop_requested` had the handlers
 
 
 def received() -> int:
-    """The stop signal that this process has had, or 0."""
+    """Return the stop signal that this process has had, or 0."""
     return _received
 
 
 def agreed() -> int:
-    """The stop signal that any rank has had, or 0. All ranks call this together."""
-    [number] = distributed.start_maximum([_received])()
+    """Return the stop signal that any rank has had, or 0. All ranks call this together."""
+    [number] = distributed.all_reduce_max([_received])
     return number
 
 
 def stoppable(work: Callable[[], Value]) -> tuple[Value | None, int]:
     """Run `work`, whose packing and hashing a signal to any rank cuts short.
 
-    Returns its result and 0, or None and the signal. The ranks must then agree on the signal, and
-    call `forget_shared_signal`. `work` has no collective, since a rank may leave it alone.
+    Returns its result and 0, or None and the signal. The ranks must then agree on the signal.
+    `work` has no collective, since a rank may leave it alone.
     """
     try:
         with stopping.allowed(_shared_signal):
@@ -50,21 +52,59 @@ def stoppable(work: Callable[[], Value]) -> tuple[Value | None, int]:
 
 
 def _shared_signal() -> int:
+    """Return the stop signal that any rank has had, with no collective. All must keep asking."""
     if not distributed.has_peers():
         return _received
     store = distributed.group_store()
+    key = f"stop signal/{_listeners}"
     if _received:
-        store.set(_SHARED_KEY, str(_received))
-    return int(store.get(_SHARED_KEY)) if store.check([_SHARED_KEY]) else 0
+        store.set(key, str(_received))
+    return int(store.get(key)) if store.check([key]) else 0
 
 
-def forget_shared_signal() -> None:
-    if distributed.has_peers() and distributed.rank() == 0:
-        distributed.group_store().delete_key(_SHARED_KEY)
+def overdue(seconds: float) -> int:
+    """Return a stop signal that any rank had `seconds` ago, or 0. All ranks call it together."""
+    is_overdue = time.monotonic() - _received_at >= seconds
+    [number] = distributed.all_reduce_max([_received * is_overdue])
+    return number
+
+
+@contextmanager
+def interrupting(seconds: float) -> Iterator[None]:
+    """Raise StopRequested wherever the block is, `seconds` after a stop signal to any rank.
+
+    Each rank leaves by itself, as from a KeyboardInterrupt, so no collective may follow.
+    """
+    global _must_raise
+    if not _listening or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    done = threading.Event()
+
+    def watch() -> None:
+        global _must_raise
+        number = 0
+        while not number and not done.wait(_POLL_SECONDS):
+            number = _shared_signal()
+        while not done.wait(seconds):  # again and again, since a bare `except` may catch it
+            _must_raise = True
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+    watcher = threading.Thread(target=watch, name="interrupter", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+        _must_raise = False
 
 
 def _note(number: int, _: Any) -> None:
-    global _received, _received_at
+    global _received, _received_at, _must_raise
+    if _must_raise:
+        _must_raise = False
+        raise stopping.StopRequested(number)
     # Launchers repeat signals, so only a later Ctrl-C means that the user will not wait.
     if number == _received == signal.SIGINT and time.monotonic() - _received_at > 1:
         raise KeyboardInterrupt
@@ -76,7 +116,8 @@ def _note(number: int, _: Any) -> None:
 @contextmanager
 def listening() -> Iterator[None]:
     """Turn stop signals into a flag. A launcher may start this early, before the trainer does."""
-    global _listening, _received, _trainer_has_heard
+    global _listening, _listeners, _received, _trainer_has_heard
+    _listeners += 1
     if _listening or threading.current_thread() is not threading.main_thread():
         try:
             yield
@@ -133,7 +174,7 @@ def _listen_from_now_on() -> None:
 
 
 def announced() -> int:
-    """The signal for which `stop_requested` has said True, or 0."""
+    """Return the signal for which `stop_requested` has said True, or 0."""
     return _announced
 
 
@@ -152,7 +193,7 @@ class Flags:
         if not distributed.has_peers():
             return values
         agreed = self.settle() or [0] * len(values)
-        self._pending = distributed.start_maximum(values)
+        self._pending = distributed.all_reduce_max_async(values)
         return agreed
 
     def settle(self) -> list[int] | None:

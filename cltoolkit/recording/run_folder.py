@@ -1,4 +1,8 @@
-"""A run folder, as rank 0 holds it: locked, checked against the settings, and written to."""
+"""Hold a run folder on rank 0: lock it, check it against the settings, and write its records.
+
+An extension leaves the finished run's files as they are until it has trained to its end. Meanwhile
+its own record is extension.json.
+"""
 
 import errno
 import json
@@ -6,73 +10,116 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomli_w
-import torch
 
-from cltoolkit.base import files, releases, run_files
+from cltoolkit.base import files, migrations, run_files
 from cltoolkit.base.console import log
 from cltoolkit.base.errors import InputError
-from cltoolkit.base.run_files import CHECKPOINTS, CONFIG, FAILURE, METRICS, MODEL, RESULTS, RUN
-from cltoolkit.checkpointing import single
-from cltoolkit.recording.metrics_file import MetricsFile, as_strict_json, unwritable
-from cltoolkit.recording.settings import Settings
+from cltoolkit.base.run_files import CHECKPOINTS, CONFIG, EXTENSION, FAILURE, RESULTS, RUN
+from cltoolkit.checkpointing import folder
+from cltoolkit.recording import run_record
+from cltoolkit.recording.metrics_file import strict_json
+from cltoolkit.recording.run_record import Record
+from cltoolkit.recording.settings import Difference, Settings
 
-LOCK_PATIENCE = 5  # seconds, for an earlier attempt that is just ending
+LOCK_TIMEOUT = 5  # seconds, for an earlier attempt that is just ending
+
+
+class Contents(NamedTuple):
+    """What a run folder holds as it is opened."""
+
+    results: dict[str, Any] | None = None
+    record: Record | None = None
+    accepted: tuple[Difference, ...] = ()  # between that record and this attempt
+    has_checkpoints: bool = False
+    has_extension: bool = False  # of the finished run, which this attempt may resume
 
 
 class RunFolder:
-    def __init__(self, path: Path, settings: Settings, stack: ExitStack) -> None:
+    def __init__(
+        self, path: Path, settings: Settings, accepts_changes: bool, stack: ExitStack
+    ) -> None:
+        """Open the folder for as long as `stack` lives."""
         self.path = path
-        self.checkpoints = path / CHECKPOINTS
         self._settings = settings
         self._stack = stack
         with writing(path):
-            self.results = _results(path, quiet=True)
-            if self.results is None:  # a finished run is only read, and may be read-only
-                stack.enter_context(files.locked(path / ".lock", LOCK_PATIENCE))
-                self.results = _results(path, quiet=False)
-            earlier = check(path, settings)
-        self.record: dict[str, Any] = {
+            results = _results(path, quiet=True)
+            if results is None:  # a finished run is only read, and may be read-only
+                self._lock()
+                results = _results(path, quiet=False)
+            extension = _extension(path) if results is None or settings.may_extend else None
+            record, accepted = run_record.check(
+                path, extension or run_record.read(path), settings, accepts_changes
+            )
+            self.contents = Contents(
+                results,
+                record or None,
+                tuple(accepted),
+                has_checkpoints=bool(folder.listed(path / CHECKPOINTS)),
+                has_extension=results is not None and extension is not None,
+            )
+            if results is None:
+                (path / FAILURE).unlink(missing_ok=True)
+
+    def _lock(self) -> None:
+        self._stack.enter_context(files.locked(self.path / ".lock", LOCK_TIMEOUT))
+
+    def begin(self, origin: dict[str, Any] | None, changes: list[dict[str, Any]]) -> Record:
+        """Record that an attempt begins to train, and return the record."""
+        path = self.path
+        results = self.contents.results
+        with writing(path):
+            if results is not None:
+                self._lock()
+                if json.dumps(_results(path, quiet=True)) != json.dumps(results):
+                    raise TimeoutError  # another job has extended it meanwhile
+                if not self.contents.has_extension:
+                    _delete_checkpoints_after(path / CHECKPOINTS, results)
+            self.record = self._next_record(origin, changes)
+            if results is None:
+                self._write_record()
+            else:
+                files.write_text(path / EXTENSION, json.dumps(self.record, indent=1))
+            (path / CHECKPOINTS).mkdir(exist_ok=True)
+            for place in (path, path / CHECKPOINTS):
+                files.remove_partial_files(place)
+            (path / FAILURE).unlink(missing_ok=True)
+        return self.record
+
+    def _next_record(self, origin: dict[str, Any] | None, changes: list[dict[str, Any]]) -> Record:
+        earlier = self.contents.record or {"id": uuid.uuid4().hex[:12], "releases": []}
+        # A record may be older than the log, as a checkpoint's copy is.
+        last_attempt = run_files.last_attempt(self.path)
+        return {
             "format": run_files.FORMAT,
-            "id": earlier.get("id") or uuid.uuid4().hex[:12],
-            "attempts": earlier.get("attempts", 0) + 1,
-            "releases": releases.with_this_one(earlier),
-            "settings": settings.decisive,
+            "id": earlier["id"],
+            "attempts": max(earlier.get("attempts", 0), last_attempt) + 1,
+            "releases": migrations.with_this_release(earlier["releases"]),
+            "origin": origin,
+            "changes": changes,
+            "settings": self._settings.decisive,
         }
 
-    def begin(self) -> MetricsFile:
-        """Start an attempt. A finished run is then unfinished again."""
-        with writing(self.path):
-            if self.results is not None:
-                self._stack.enter_context(files.locked(self.path / ".lock", LOCK_PATIENCE))
-                if _results(self.path, quiet=True) != self.results:
-                    raise TimeoutError  # another job has extended it meanwhile
-            files.write_text(self.path / RUN, json.dumps(self.record, indent=1))
-            files.write_text(self.path / CONFIG, tomli_w.dumps(self._settings.config))
-            self.checkpoints.mkdir(exist_ok=True)
-            for folder in (self.path, self.checkpoints):
-                files.remove_partial_files(folder)
-            for name in (RESULTS, FAILURE):
-                (self.path / name).unlink(missing_ok=True)
-            self.results = None
-            return MetricsFile(self.path, self._stack)
+    def _write_record(self) -> None:
+        """Make this attempt's run the folder's own, which has not finished."""
+        (self.path / RESULTS).unlink(missing_ok=True)
+        files.write_text(self.path / RUN, json.dumps(self.record, indent=1))
+        files.write_text(self.path / CONFIG, tomli_w.dumps(self._settings.config))
+        (self.path / EXTENSION).unlink(missing_ok=True)
 
-    def write_weights(self, weights: dict[str, Any]) -> None:
-        on_cpu = {k: v.cpu() if isinstance(v, torch.Tensor) else v for k, v in weights.items()}
-        single.write(self.path / MODEL, on_cpu)
+    def end_training(self) -> None:
+        """Let an extension take the finished run's place, now that its last checkpoint is whole."""
+        if self.contents.results is not None:
+            with writing(self.path):
+                self._write_record()
 
-    def finish(self, model: Any, weights: dict[str, Any], results: dict[str, Any]) -> None:
-        self.write_weights(weights)
-        if hasattr(model, "save_pretrained"):  # Hugging Face's, or peft's
-            with writing(self.path / run_files.PRETRAINED):
-                model.save_pretrained(self.path / run_files.PRETRAINED, state_dict=dict(weights))
-        try:
-            text = json.dumps(as_strict_json({"format": run_files.FORMAT, **results}), indent=1)
+    def write_results(self, results: dict[str, Any]) -> None:
+        text = strict_json({"format": run_files.FORMAT, **results}, indent=1)
+        with writing(self.path / RESULTS):
             files.write_text(self.path / RESULTS, text + "\n")
-        except OSError as error:
-            raise unwritable(self.path / RESULTS, error) from None
 
 
 @contextmanager
@@ -90,11 +137,11 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def _results(path: Path, quiet: bool) -> dict[str, Any] | None:
-    """With damaged results a run counts as unfinished. Its last checkpoint gives them again."""
+    """Read results.json. A run whose file is damaged counts as unfinished, and writes it again."""
     try:
-        return run_files.read_json(path / RESULTS)
+        return migrations.read_results(path)
     except run_files.DamagedError as error:
-        if not single.listed(path / CHECKPOINTS):
+        if not folder.listed(path / CHECKPOINTS):
             raise InputError(
                 f"{error.what}, and there is no checkpoint to make it from. Restore it, or choose "
                 "another output."
@@ -104,56 +151,22 @@ def _results(path: Path, quiet: bool) -> dict[str, Any] | None:
         return None
 
 
-def check(path: Path, settings: Settings) -> dict[str, Any]:
-    """Refuse a folder that holds another experiment. Returns run.json, if it is this one's."""
-    earlier = _record(path)
-    differences = settings.differences(earlier["settings"]) if earlier.get("settings") else []
-    if not differences:
-        return earlier
-    copy = single.newest_facts(path / CHECKPOINTS).get("run")
-    if copy is not None and not settings.differences(copy["settings"]):  # damage that is still JSON
-        return _from_checkpoint(path, copy, f"{path / RUN} is not as the checkpoints have it")
-    has_rows = (path / METRICS).exists() and (path / METRICS).stat().st_size
-    if not (has_rows or (path / RESULTS).exists() or single.listed(path / CHECKPOINTS)):
-        return {}  # it failed before it had anything to lose
-    could_extend = not settings.extending().differences(earlier["settings"])
-    raise InputError(
-        f"{path} holds a different experiment: {'; '.join(differences[:8])}. Choose another folder "
-        "with output=FOLDER, or delete this one."
-        + " To train its run on a longer stream, use `cltoolkit train --extend`, or extend=True."
-        * could_extend
-    )
-
-
-def _from_checkpoint(path: Path, copy: dict[str, Any], why: str) -> dict[str, Any]:
-    log.warning(f"{why}. A checkpoint's copy of it is used.")
-    attempts = [row.get("attempt", 0) for row in run_files.read_metrics(path)]
-    return copy | {"attempts": max([copy["attempts"], *attempts])}
-
-
-def _record(path: Path) -> dict[str, Any]:
-    """run.json, or else the copy of it that checkpoints hold."""
-    damage = None
+def _extension(path: Path) -> Record | None:
     try:
-        if (record := run_files.read_json(path / RUN)) is not None:
-            return record
+        return run_files.read_json(path / EXTENSION)
     except run_files.DamagedError as error:
-        damage = error.what
-    saved = single.newest_facts(path / CHECKPOINTS)
-    if "run" in saved:
-        return _from_checkpoint(path, saved["run"], damage or f"{path / RUN} is gone")
-    if damage is not None:
-        other = "remove it, and the run goes on unchecked" if saved else "choose another output"
-        raise InputError(f"{damage}. Restore it, or {other}.")
-    if "wandb_id" in saved:  # format 1
-        log.warning(
-            f"{path / RUN} is gone, so the settings are not compared with the earlier ones."
-        )
-        return {"id": saved["wandb_id"], "attempts": 1}
-    for name in (CONFIG, METRICS, MODEL, RESULTS, CHECKPOINTS):
-        if (path / name).exists():
-            raise InputError(
-                f"{path} has a {name} that is not from cltoolkit, as there is no {RUN} beside it. "
-                "Choose another output."
-            )
-    return {}
+        raise InputError(
+            f"{error.what}. Restore it, or delete it to extend the finished run afresh."
+        ) from None
+
+
+def _delete_checkpoints_after(checkpoints: Path, results: dict[str, Any]) -> None:
+    """Delete those of an extension that has been given up."""
+    last = Path(results["checkpoint"]).stem
+    first_new = run_files.kept_checkpoint_name(results["experiences"])
+    later = [path for path in folder.listed(checkpoints) if path.stem > last]
+    for path in folder.kept(checkpoints):
+        if (len(path.name), path.name) >= (len(first_new), first_new):
+            later.append(path)
+    for path in later:
+        path.unlink()

@@ -1,53 +1,112 @@
-"""A run's settings: all of them for the record, and those that must not change on a resume."""
+"""Hold a run's settings: all of them for the record, and those that must not change on a resume."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from cltoolkit.base import secrets
-from cltoolkit.base.options import Section, without_none
-from cltoolkit.base.releases import KEPT_IF_UNSET, STORED_IN_ARGS
+from cltoolkit.base import migrations, secrets
+from cltoolkit.base.options import (
+    CheckpointOptions,
+    LoaderOptions,
+    Section,
+    WandbOptions,
+    flattened,
+    without_none,
+)
 
+# Prefixes of the keys that come from the run's objects. Reports group runs by no detail.
+BUILT = "built."
+DETAIL = "built.detail."
+CODE = "built.detail.code."  # each is the digests of a function, or the members of a class
+ARGUMENT = "built.detail.argument."  # what is inside an argument of a strategy or a callback
+VALUE = "built.detail.value."  # an attribute, or a variable that users' code reads
+
+_TABLES: dict[str, type[Section]] = {
+    "checkpoint": CheckpointOptions,
+    "loader": LoaderOptions,
+    "wandb": WandbOptions,
+}
 # These change no batch, and the arithmetic no more than another number of ranks does.
-_FREE = (
-    *("output", "checkpoint.", "wandb.", "loader.", "optimizer.fused"),
-    *("eval.batch_size", "eval.top_k", "metrics."),  # metrics are compared when training goes on
+_FREE = {
+    *(f"{name}.{key}" for name, table in _TABLES.items() for key in table.model_fields),
+    *("output", "optimizer.fused", "eval.batch_size"),
+    "eval.top_k",  # the metrics are compared when training resumes
     *("train.device", "train.accumulate", "train.find_unused_parameters", "train.compile"),
     *("train.channels_last", "train.deterministic", "train.log_every", "train.stall_minutes"),
     *("train.parallel", "train.activation_checkpointing"),
     *("benchmark.corpora", "benchmark.test_corpora", "benchmark.tokenizer"),
     *("benchmark.root", "benchmark.train_list", "benchmark.test_list"),  # the data is checked
     "benchmark.preprocessing",  # and so are the transforms
-)
+} - {"loader.max_side"}
 # These tell how long the stream is. That it begins as it did is checked by its data.
 _OF_LENGTH = ("benchmark.take", "benchmark.experiences", "benchmark.class_order")
+# What an edit to a program changes, beside its settings: `accept_changes` is for these.
+_OF_CODE = re.compile(
+    r"built\.(detail\.(code|argument|value|strategy|model)\b"
+    r"|(detail\.)?(callback|transform|eval_transform)|collate_fn|objective\.)"
+    r"|callbacks$|train\.collate_fn$|benchmark\.(eval_)?transform$"
+)
+_MAX_NAMED = 8
+
+
+class Difference(NamedTuple):
+    key: str
+    now: Any
+    earlier: Any
+
+    @property
+    def is_code(self) -> bool:
+        return bool(_OF_CODE.match(self.key)) and not _is_head_size(self.key)
+
+    def __str__(self) -> str:
+        name = re.sub(r"^built\.(detail\.((code|argument|value)\.)?)?", "", self.key)
+        if self.key.startswith(CODE):
+            return f"the code of {name} has changed"
+        now, earlier = json.dumps(self.now), json.dumps(self.earlier)
+        if now.startswith('"#') and earlier.startswith('"#'):  # digests
+            return f"{name} has changed"
+        return f"{name} is {now}, and was {earlier}"
+
+
+def worded(differences: Sequence[Difference]) -> str:
+    """Name the most telling differences: the keys that the user wrote, before any detail."""
+
+    def depth(difference: Difference) -> int:
+        return difference.key.startswith(BUILT) + difference.key.startswith(DETAIL)
+
+    least = min(map(depth, differences))
+    return "; ".join([str(each) for each in differences if depth(each) == least][:_MAX_NAMED])
 
 
 @dataclass(frozen=True)
 class Settings:
     config: dict[str, Any]  # as config.toml has it
-    decisive: dict[str, Any]  # by dotted key. Those told from the objects start with "built."
-    defaults: dict[str, Any] | None = None  # None where `decisive` has only some of the keys
+    decisive: dict[str, Any]  # by dotted key
+    defaults: dict[str, Any]
     may_extend: bool = False
 
     @classmethod
     def of(
         cls, seed: int, sections: Mapping[str, Section], config: Mapping[str, Any] | Section | None
     ) -> Self:
-        """From a trainer's tables, and a config: the user's own, or one that built the run."""
+        """Combine a trainer's tables with a config: the user's own, or one that built the run."""
         own = {"seed": seed} | {name: section.model_dump() for name, section in sections.items()}
         defaults = {name: type(section)().model_dump() for name, section in sections.items()}
+        decisive = _decisive(own)
         if isinstance(config, Section):
             defaults |= type(config)().model_dump()
-            config = config.model_dump()
-        given = secrets.masked(as_json(config or {}))
-        return cls(
-            without_none(own | given), of_config(given) | of_config(own), flattened(defaults)
-        )
+            given = secrets.masked(_as_json(config.model_dump()))
+            decisive = _decisive(given | {"metrics": {}}) | decisive
+        else:
+            given = secrets.masked(_as_json(config or {}))
+            users = _decisive(given).items()  # a key of theirs may also be one of ours
+            decisive = {f"config.{k}" if k in decisive else k: v for k, v in users} | decisive
+        return cls(without_none(own | given), decisive, flattened(defaults))
 
     def with_built(self, built: Mapping[str, Any]) -> Self:
-        return replace(self, decisive=self.decisive | secrets.masked(flattened(built, "built.")))
+        return replace(self, decisive=self.decisive | secrets.masked(flattened(built, BUILT)))
 
     def with_train(self, values: Mapping[str, Any]) -> Self:
         config = self.config | {"train": self.config["train"] | dict(values)}
@@ -56,59 +115,52 @@ class Settings:
     def extending(self) -> Self:
         return replace(self, may_extend=True)
 
-    def differences(self, earlier: Mapping[str, Any]) -> list[str]:
-        """Each setting that is not as `earlier` has it, in words."""
-        now = _out_of_args(json.loads(json.dumps(self.decisive)))
-        earlier = _out_of_args(secrets.masked(earlier))
-        changed = {}
+    def differences(self, stored: Mapping[str, Any]) -> list[Difference]:
+        """Return each setting that is not as a run has stored it."""
+        now = migrations.settings(_as_json(self.decisive))
+        earlier = migrations.settings(secrets.masked(stored))
+        found = []
         for key in [*now, *(key for key in earlier if key not in now)]:
             # What objects tell on one side only comes from another release of some library.
-            is_on_both = key in now and key in earlier
-            if not is_on_both and (self.defaults is None or key.startswith("built.")):
+            if key.startswith(BUILT) and not (key in now and key in earlier):
                 continue
-            if key.removeprefix("train.") in KEPT_IF_UNSET and now.get(key) is None:
+            if self._may_change(key, now) or migrations.was_not_recorded(key, earlier):
                 continue
-            default = (self.defaults or {}).get(key)
-            values = now.get(key, default), earlier.get(key, default)
-            if values[0] != values[1] and not self._may_change(key):
-                changed[key] = "is {}, and was {}".format(*map(json.dumps, values))
-        # The keys that the user wrote say it best, and details of the objects least well.
-        kinds = {key: key.startswith("built.") + key.startswith("built.detail.") for key in changed}
-        named = [key for key in changed if kinds[key] == min(kinds.values())]
-        return [
-            f"{key.removeprefix('built.').removeprefix('detail.')} {changed[key]}" for key in named
-        ]
+            default = self.defaults.get(key)
+            difference = Difference(key, now.get(key, default), earlier.get(key, default))
+            if not _are_same(*difference):
+                found.append(difference)
+        return found
 
-    def _may_change(self, key: str) -> bool:
-        is_head_size = key.startswith("built.detail.model") and key.endswith(".outputs")
-        return _is_free(key) or (self.may_extend and (key in _OF_LENGTH or is_head_size))
+    def _may_change(self, key: str, now: Mapping[str, Any]) -> bool:
+        if key.removeprefix("train.") in migrations.KEPT_IF_UNSET and now.get(key) is None:
+            return True
+        return key in _FREE or (self.may_extend and (key in _OF_LENGTH or _is_head_size(key)))
 
 
-def _out_of_args(settings: dict[str, Any]) -> dict[str, Any]:
-    for table, keys in STORED_IN_ARGS.items():
-        args = settings.get(f"{table}.args")
-        for key in (key for key in keys if isinstance(args, dict) and key in args):
-            settings.pop(f"{table}.{key}", None)
-            settings |= flattened({key: settings[f"{table}.args"].pop(key)}, f"{table}.")
-    return settings
+def _is_head_size(key: str) -> bool:
+    return key.startswith(f"{DETAIL}model") and key.endswith(".outputs")
 
 
-def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        is_table = isinstance(value, Mapping) and key != "args"
-        flat |= flattened(value, f"{prefix}{key}.") if is_table else {f"{prefix}{key}": value}
-    return flat
+def _are_same(key: str, now: Any, earlier: Any) -> bool:
+    if key.startswith(CODE) and isinstance(now, str) and isinstance(earlier, str):
+        return _is_same_function(now.split(), earlier.split())
+    return now == earlier or json.dumps(now) == json.dumps(earlier)  # NaN is not equal to itself
 
 
-def as_json(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy with only JSON's types. Others, such as paths, become text."""
+def _is_same_function(now: list[str], earlier: list[str]) -> bool:
+    """Compare by the bytecode, or under another Python by the source, where both have one."""
+    python, bytecode, *source = now
+    earlier_python, earlier_bytecode, *earlier_source = earlier
+    if python == earlier_python:
+        return bytecode == earlier_bytecode
+    return bool(source) and source == earlier_source
+
+
+def _as_json(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy with only JSON's types. Others, such as paths, become text."""
     return json.loads(json.dumps(dict(config), default=str))
 
 
-def of_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in flattened(config).items() if not _is_free(key)}
-
-
-def _is_free(key: str) -> bool:
-    return key != "loader.max_side" and (key in _FREE or f"{key.partition('.')[0]}." in _FREE)
+def _decisive(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flattened(config).items() if key not in _FREE}

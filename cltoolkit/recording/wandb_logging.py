@@ -23,6 +23,7 @@ from cltoolkit.base import files, run_files
 from cltoolkit.base.console import say
 from cltoolkit.base.errors import STOP_SIGNALS, InputError, Interrupted
 from cltoolkit.base.options import WandbOptions
+from cltoolkit.base.stopping import StopRequested
 from cltoolkit.recording import preemption, wandb_relay
 from cltoolkit.recording.wandb_relay import (
     FAILED,
@@ -35,9 +36,9 @@ from cltoolkit.recording.wandb_relay import (
 CONNECT_SECONDS = 15
 # Seconds that a relay gets once training has ended: after a finished run, and after a stop or an
 # error. The two short ones fit into the 30 s that SLURM and torchrun leave between TERM and KILL.
-ONLINE_PATIENCE = 20, 8
-OFFLINE_PATIENCE = 300, 12
-UPLOAD_PATIENCE = 1800, 1800
+ONLINE_TIMEOUT = 20, 8
+OFFLINE_TIMEOUT = 300, 12
+UPLOAD_TIMEOUT = 1800, 1800
 OFFLINE_FILE_SECONDS = 1800  # after which an offline file is closed, so that it can be uploaded
 MAX_STARTS = 3  # of a relay that keeps losing wandb's service
 OPTIONS = "options.json"  # in a run's wandb folder, for `upload`
@@ -83,7 +84,7 @@ def relaying(
     try:
         yield
         ending = FINISHED
-    except (Interrupted, KeyboardInterrupt):
+    except (Interrupted, KeyboardInterrupt, StopRequested):
         ending = INTERRUPTED
         raise
     finally:
@@ -109,10 +110,10 @@ def upload(folder: Path) -> None:
             "logged to wandb. For a run of cltoolkit 0.1, use `wandb sync`."
         )
     try:
-        with files.locked(folder / ".lock", patience=0):
+        with files.locked(folder / ".lock", timeout=0):
             supervisor = _Supervisor(folder, init, stands_for_trial=False)
             supervisor.ending = FINISHED if (folder / run_files.RESULTS).exists() else INTERRUPTED
-            problem = supervisor.deliver("online", UPLOAD_PATIENCE)
+            problem = supervisor.deliver("online", UPLOAD_TIMEOUT)
     except TimeoutError:
         raise InputError(f"{folder} is training. Upload it once its attempt has ended.") from None
     if problem:
@@ -136,7 +137,7 @@ class _Supervisor(threading.Thread):
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         if self.init["mode"] == "offline":
             say(f"wandb is offline. To upload the run: {self._upload_command()}")
-        elif problem := self.deliver(self.init["mode"], ONLINE_PATIENCE):
+        elif problem := self.deliver(self.init["mode"], ONLINE_TIMEOUT):
             say(
                 f"wandb cannot be used online: {problem}. The rows are kept offline. To upload "
                 f"them: {self._upload_command()}",
@@ -144,7 +145,7 @@ class _Supervisor(threading.Thread):
             )
         else:
             return
-        if problem := self.deliver("offline", OFFLINE_PATIENCE):
+        if problem := self.deliver("offline", OFFLINE_TIMEOUT):
             say(
                 f"wandb's offline files are not complete: {problem}. See {self.log}. All rows are "
                 f"in {run_files.METRICS}.",
@@ -157,13 +158,13 @@ class _Supervisor(threading.Thread):
             return f"cltoolkit upload {shlex.quote(str(self.folder))}"
         return f"wandb sync {shlex.quote(str(self.log.parent))}/offline-run-*"
 
-    def deliver(self, mode: str | None, patience: tuple[float, float]) -> str | None:
+    def deliver(self, mode: str | None, timeout: tuple[float, float]) -> str | None:
         """Relay all rows, until training has ended. Returns what went wrong, if anything did."""
         self._ended_at = None
         for _ in range(MAX_STARTS):
             try:
                 with self._process(mode) as process:
-                    problem = self._attend(process, patience)
+                    problem = self._attend(process, timeout)
             except OSError as error:
                 return str(error)
             if process.returncode != SERVICE_LOST:
@@ -190,7 +191,6 @@ class _Supervisor(threading.Thread):
         ):
             job = {
                 "metrics": str(self.folder / run_files.METRICS),
-                "log": str(self.log),
                 "init": self.init | {"mode": mode},
                 "trainer": os.getpid(),
                 "file_seconds": OFFLINE_FILE_SECONDS,
@@ -202,7 +202,7 @@ class _Supervisor(threading.Thread):
             finally:
                 process.kill()  # wandb's service follows its parent
 
-    def _attend(self, process: Any, patience: tuple[float, float]) -> str | None:
+    def _attend(self, process: Any, timeout: tuple[float, float]) -> str | None:
         problem = None
         has_told = False
         while True:
@@ -221,7 +221,7 @@ class _Supervisor(threading.Thread):
                 _send(process, self.ending)
                 has_told = True
                 self._ended_at = self._ended_at or time.monotonic()
-            limit = patience[self.ending != FINISHED or bool(preemption.received())]
+            limit = timeout[self.ending != FINISHED or bool(preemption.received())]
             if time.monotonic() - (self._ended_at or 0) > limit:
                 return f"it had not taken all rows {limit} s after training ended"
 

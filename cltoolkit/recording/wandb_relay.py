@@ -12,7 +12,6 @@ import fcntl
 import itertools
 import json
 import os
-import re
 import select
 import shutil
 import threading
@@ -30,21 +29,17 @@ FAILED = "failed"
 SERVICE_LOST = 75  # an exit code: SLURM's TERM also reaches wandb's service, which cannot block it
 ORPHAN_SECONDS = 20  # how long a relay may outlive a killed trainer
 POLL_SECONDS = 0.1
-# wandb prints this and goes on as if all were well. It has no other way to say so.
-REFUSAL = b"Fatal error while uploading"
-# A row's line in an offline file, in protobuf's encoding. wandb has no reader for these files.
-STORED_LINE = re.compile(rb"\x04line\x82\x01.(\d+)", re.DOTALL)
+DELIVERY_SECONDS = 5  # how long the server may take to show the last row
 
 
 class Watcher(threading.Thread):
     """Learns how training ended. It ends the process where a call to wandb might never return."""
 
-    def __init__(self, orders: BinaryIO, messages: int, trainer: int, log: BinaryIO) -> None:
+    def __init__(self, orders: BinaryIO, messages: int, trainer: int) -> None:
         super().__init__(daemon=True)
         self.orders = orders
         self.messages = messages
         self.trainer = trainer
-        self.log = log
         self._checking = threading.Lock()
         self.ending: str | None = None
         self.service: list[psutil.Process] = []
@@ -61,9 +56,6 @@ class Watcher(threading.Thread):
                     leave(SERVICE_LOST)
             except psutil.NoSuchProcess:
                 leave(SERVICE_LOST)
-            if REFUSAL in self.log.read():
-                self.tell("error: the server has refused rows")
-                leave(1)
 
     def run(self) -> None:
         deadline = float("inf")
@@ -128,8 +120,8 @@ class Outbox:
             line = int(note["line"])
             draft = note["draft"]
         except (FileNotFoundError, ValueError, KeyError, TypeError):
-            line = self._keep_only_synced()
-            draft = None
+            self.discard_files()  # what they hold is not known, so all rows are written again
+            return 0
         if draft is not None and (self.drafts / draft).exists():
             self.advance(line, self.drafts / draft)
         shutil.rmtree(self.drafts, ignore_errors=True)
@@ -147,15 +139,9 @@ class Outbox:
     def files(self) -> list[Path]:
         return list(self.folder.glob(f"offline-run-*-{self.run_id}*"))
 
-    def _keep_only_synced(self) -> int:
-        """For files with no note, such as version 0.1's. Returns the line after those uploaded."""
-        line = 0
-        for folder in self.files():
-            if not any(folder.glob("*.wandb.synced")):
-                shutil.rmtree(folder)
-            for file in folder.glob("*.wandb"):
-                line = max([line, *(int(n) + 1 for n in STORED_LINE.findall(file.read_bytes()))])
-        return line
+    def discard_files(self) -> None:
+        for folder in (*self.files(), self.drafts):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def relay(job: dict[str, Any], watcher: Watcher) -> None:
@@ -184,13 +170,25 @@ def send(job: dict[str, Any], outbox: Outbox, watcher: Watcher) -> None:
     line = within(metrics, run.summary.get("line", -1) + 1)
     # All that the server lacks is sent from here, so a later sync would repeat it.
     outbox.advance(line)
-    for folder in (*outbox.files(), outbox.drafts):
-        shutil.rmtree(folder, ignore_errors=True)
+    outbox.discard_files()
     for row in rows_from(line, metrics, watcher):
         run.log(row)
         line = row["line"] + 1
+    path = run.path
     end(run, watcher)
+    require_delivered(path, line - 1)
     outbox.advance(line)
+
+
+def require_delivered(path: str, last_line: int) -> None:
+    """Ask the server, since wandb goes on as if all were well when rows are refused."""
+    import wandb
+
+    deadline = time.monotonic() + DELIVERY_SECONDS
+    while wandb.Api().run(path).summary.get("line", -1) < last_line:
+        if time.monotonic() > deadline:
+            raise RuntimeError("the server does not show the last rows")
+        time.sleep(1)
 
 
 def write_files(job: dict[str, Any], outbox: Outbox, watcher: Watcher) -> None:
@@ -256,9 +254,7 @@ def main() -> None:
     os.dup2(2, 1)  # all that wandb prints goes to the log file
     orders = os.fdopen(0, "rb", buffering=0)
     job = json.loads(orders.readline())
-    log = Path(job["log"]).open("rb")  # noqa: SIM115 (it is open until the process ends)
-    log.seek(0, os.SEEK_END)
-    watcher = Watcher(orders, messages, job["trainer"], log)
+    watcher = Watcher(orders, messages, job["trainer"])
     watcher.start()
     try:
         relay(job, watcher)

@@ -40,8 +40,8 @@ def watching(minutes: float | None) -> Iterator[None]:
             limit = minutes * 60
             # Where there are other ranks, they end the job, and can still requeue it.
             exit_code = 0 if distributed.has_peers() else STALL_EXIT_CODE
-            patience = limit + _STALL_GRACE_SECONDS
-            pulse = stack.enter_context(backstop.guarding(patience, exit_code))
+            timeout = limit + _STALL_GRACE_SECONDS
+            pulse = stack.enter_context(backstop.guarding(timeout, exit_code))
             stack.enter_context(_in_a_thread(lambda done: _watch(limit, pulse, done)))
         # Only torchrun itself sets this. A submitted script has its other variables, but no kill.
         if "TORCHELASTIC_ERROR_FILE" in os.environ:

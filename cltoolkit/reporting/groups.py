@@ -116,7 +116,7 @@ def benchmark_keys(groups: Sequence[Group]) -> list[str]:
 
 def is_tuned(key: str) -> bool:
     """Whether this is a setting to choose for a method, as its learning rate is."""
-    others = (*METHOD, *MODEL, *_BENCHMARK, *_MINOR, "loader.", "eval.", "metrics.")
+    others = (*METHOD, *MODEL, *_BENCHMARK, *_MINOR, "loader.", "eval.", "metrics.", "code.")
     return key in _PREPARATION or not _is_among(key, others)
 
 
@@ -175,7 +175,8 @@ def _columns(runs: list[Run]) -> list[str]:
     keys = [key for key in keys if not _only_comes_with_name(key, runs)]
     for key in [key for key in keys if key.endswith(".signature")]:
         others = [other for other in keys if other != key]
-        if len(_split(runs, others)) == len(_split(runs, keys)):
+        signed = [run for run in runs if key in run.settings]  # earlier releases sign no code
+        if len(_split(signed, others)) == len(_split(signed, keys)):
             keys = others  # the user's own settings say it better
     finished = [run for run in runs if run.state == "finished"]
     for key in (key for key in differing if _is_among(key, _MINOR)):

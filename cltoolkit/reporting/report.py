@@ -63,6 +63,7 @@ def read_report(
     _check_x_axis(x_axis, groups)
 
     notes = [f"{run.state}: {run.name}: {run.reason}" for run in runs if run.state != "finished"]
+    notes += [f"{run.name}: {note}" for run in runs for note in run.notes]
     for group in groups:
         if len(lengths := sorted(set(group.values("experiences")))) > 1:
             notes.append(f"{group.label}: its runs have {lengths[0]} to {lengths[-1]} experiences.")

@@ -1,17 +1,16 @@
 """Finds the runs below a folder, and reads each one's state, settings and figures."""
 
-import hashlib
 import json
+import math
 import os
-import tomllib
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cltoolkit.base import run_files, secrets
+from cltoolkit.base import migrations, run_files, secrets
 from cltoolkit.base.errors import InputError
-from cltoolkit.base.run_files import CONFIG, FAILURE, RESULTS, RUN, SWEEP
+from cltoolkit.base.run_files import FAILURE, RUN, SWEEP
+from cltoolkit.reporting.run_settings import settings_of
 from cltoolkit.reporting.score import Score
 
 SNAPSHOT = "jobs/*/code"  # a submission's copy of the user's folder, which may hold older runs
@@ -28,10 +27,9 @@ class Run:
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key; empty if not known
     overrides: list[str] = field(default_factory=list)  # from sweep.json
     results: dict[str, Any] = field(default_factory=dict)  # with images_per_second, data_wait_share
-    speed: list[tuple[int, float, float]] = field(
-        default_factory=list
-    )  # step, tokens or images, WAIT
+    speed: list[tuple[int, float, float]] = field(default_factory=list)  # step, rate, WAIT
     anytime: list[tuple[int, float]] = field(default_factory=list)  # step, score
+    notes: list[str] = field(default_factory=list)  # on where it began, and accepted changes
 
     @property
     def seed(self) -> Any:
@@ -88,25 +86,20 @@ def _find(folder: Path, visited: set[Path]) -> dict[Path, list[str]]:
 
 def _read(folder: Path, name: str) -> Run:
     record = run_files.read_json(folder / RUN)
-    results = run_files.read_json(folder / RESULTS)
+    results = migrations.read_results(folder)
     run = Run(name, "missing", "it has not started")
     if record is not None:
+        record = migrations.run_record(record)
         rows = list(run_files.read_metrics(folder))
-        run.settings = secrets.masked(_settings(folder, record["settings"], rows))
-        _note_batchnorm(run.settings, record["settings"], results or {})
+        if results is not None:  # an extension may have begun since
+            rows = [row for row in rows if row["step"] <= results["steps"]]
+        experiences = (results or (rows[-1] if rows else {})).get("experiences")
+        run.settings = secrets.masked(settings_of(folder, record, experiences, results or {}))
+        run.notes = _history(record)
         run.state = "unfinished"
         run.reason = f"it is at step {rows[-1]['step'] if rows else 0}"
         if results is not None:
-            # Attempts repeat the steps since their checkpoint. The last one made the result.
-            anytime = f"{Score.of([results]).name}/anytime"
-            run.anytime = sorted({r["step"]: r[anytime] for r in rows if anytime in r}.items())
-            by_step = {row["step"]: row for row in rows if RATE in row}
-            rows = [by_step[step] for step in sorted(by_step)]
-            run.state = "finished"
-            run.reason = ""
-            run.results = results | _overall_speed(rows)
-            run.results |= _own_figures(results)
-            run.speed = [(r["step"], r.get(TOKEN_RATE, r[RATE]), r[WAIT]) for r in rows]
+            _add_figures(run, results, rows, (record["origin"] or {}).get("step", 0))
             return run
     if (folder / FAILURE).exists():
         text = (folder / FAILURE).read_text(encoding="utf-8", errors="replace")
@@ -115,22 +108,43 @@ def _read(folder: Path, name: str) -> Run:
     return run
 
 
-def _note_batchnorm(
-    settings: dict[str, Any], recorded: dict[str, Any], results: dict[str, Any]
+def _history(record: dict[str, Any]) -> list[str]:
+    notes = []
+    if origin := record["origin"]:
+        notes.append(f"it started from step {origin['step']} of {origin['run']}.")
+    for change in record["changes"]:
+        named = [*change["code"], *(["the data has changed"] if change["data"] else [])]
+        notes.append(f"it went on from step {change['step']} although {'; '.join(named[:3])}.")
+    return notes
+
+
+def _add_figures(
+    run: Run, results: dict[str, Any], rows: list[dict[str, Any]], first_step: int
 ) -> None:
-    """Where each rank had statistics of its own, the number of ranks is part of the experiment."""
-    is_local = settings.pop("train.sync_batchnorm", None) is False
-    layers = (value for key, value in recorded.items() if key.startswith("built.model"))
-    has_layer = any(isinstance(layer, list) and layer[:1] == ["BatchNorm"] for layer in layers)
-    ranks = results.get("world_size", 1)
-    if is_local and has_layer and ranks > 1 and not settings.get("train.world_invariant"):
-        settings["train.sync_batchnorm"] = f"false, on {ranks} ranks"
+    results = _with_nan(results)
+    # Attempts repeat the steps since their checkpoint. The last one made the result.
+    anytime = f"{Score.of([results]).name}/anytime"
+    scores = {row["step"]: row[anytime] for row in rows if row.get(anytime) is not None}
+    run.anytime = sorted(scores.items())
+    by_step = {row["step"]: row for row in rows if RATE in row}
+    rows = [by_step[step] for step in sorted(by_step)]
+    run.state = "finished"
+    run.reason = ""
+    run.results = results | _overall_speed(rows, first_step) | _own_figures(results)
+    run.speed = [(row["step"], row.get(TOKEN_RATE, row[RATE]), row[WAIT]) for row in rows]
+
+
+def _with_nan(results: dict[str, Any]) -> dict[str, Any]:
+    """JSON has null in the place of NaN. A mean over seeds must not leave such a run out."""
+    metrics = {name: run_files.with_nan(matrix) for name, matrix in results["metrics"].items()}
+    lacking = [key for key in ("final_score", "average_score") if results.get(key, 0) is None]
+    return results | dict.fromkeys(lacking, math.nan) | {"metrics": metrics}
 
 
 def _own_figures(results: dict[str, Any]) -> dict[str, float]:
     """Each further metric's final and average value, reckoned as those of the accuracy are."""
     figures = {}
-    for name, matrix in results.get("metrics", {}).items():
+    for name, matrix in results["metrics"].items():
         rows = zip(matrix, results["seen"], strict=True)
         means = [sum(row[:seen]) / seen for row, seen in rows]
         figures[f"metrics.{name}.final"] = means[-1]
@@ -138,9 +152,9 @@ def _own_figures(results: dict[str, Any]) -> dict[str, float]:
     return figures
 
 
-def _overall_speed(rows: list[dict[str, Any]]) -> dict[str, float]:
+def _overall_speed(rows: list[dict[str, Any]], step: int) -> dict[str, float]:
     """Means weighted by time, so that a short interval counts for little."""
-    seconds = images = tokens = waited = step = 0.0
+    seconds = images = tokens = waited = 0.0
     for row in rows:
         interval = (row["step"] - step) * row["throughput/step_seconds"]
         step = row["step"]
@@ -152,43 +166,6 @@ def _overall_speed(rows: list[dict[str, Any]]) -> dict[str, float]:
         return {}
     speed = {"images_per_second": images / seconds, "data_wait_share": waited / seconds}
     return speed | ({"tokens_per_second": tokens / seconds} if tokens else {})
-
-
-def _settings(folder: Path, recorded: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, Any]:
-    settings = _flat(tomllib.loads((folder / CONFIG).read_text(encoding="utf-8")))
-    if "benchmark.scenario" in settings and "strategy.name" in settings:
-        return settings  # a config built the run, so it says all
-    built = {
-        key.removeprefix("built."): value
-        for key, value in recorded.items()
-        if key.startswith("built.") and not key.startswith("built.detail.") and value is not None
-    }
-    found = {"benchmark.experiences": rows[0].get("experiences")} if rows else {}
-    parts: dict[str, dict[str, Any]] = {"model": {}, "transform": {}}
-    if built.get("objective") == "Classification":  # which earlier releases did not record
-        del built["objective"]
-    for key, value in built.items():
-        if key.startswith(("model", "layers")):
-            parts["model"][key] = value
-        elif key.startswith(("transform", "eval_transform")):
-            parts["transform"][key] = value
-        else:
-            found[f"{key}.name" if key in ("strategy", "optimizer") else key] = value
-    # Layers and transforms have too many settings for a column each.
-    kinds = {"model": built.get("model", [])[:1], "transform": built.get("transform", [])}
-    for key, part in parts.items():
-        digest = hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()[:6]
-        found[f"{key}.signature"] = " ".join([*kinds[key], f"#{digest}"])
-    return {key: value for key, value in found.items() if value is not None} | settings
-
-
-def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        flat |= (
-            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
-    return flat
 
 
 def _intended_settings(run: Run, started: list[Run]) -> dict[str, Any]:

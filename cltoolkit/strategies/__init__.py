@@ -1,6 +1,7 @@
 """Strategies: one file per method. None has code for several ranks, or for resuming."""
 
 from cltoolkit.memory import Buffer
+from cltoolkit.strategies import tools
 from cltoolkit.strategies.agem import AGEM
 from cltoolkit.strategies.base import Callback, Strategy
 from cltoolkit.strategies.baselines import Cumulative, Joint, Naive
@@ -27,7 +28,7 @@ from cltoolkit.strategies.ncm import NCM
 from cltoolkit.strategies.phase import Group, Phase
 from cltoolkit.strategies.ranpac import RanPAC
 from cltoolkit.strategies.replay import Replay
-from cltoolkit.strategies.rows import Context, Rows
+from cltoolkit.strategies.rows import Context, Rows, SampleGradients
 from cltoolkit.strategies.scr import SCR
 from cltoolkit.strategies.si import SI
 from cltoolkit.strategies.slda import SLDA
@@ -73,6 +74,8 @@ __all__ = [
     "RanPAC",
     "Replay",
     "Rows",
+    "SampleGradients",
     "Step",
     "Strategy",
+    "tools",
 ]

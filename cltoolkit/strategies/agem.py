@@ -2,11 +2,11 @@
 
 import torch
 
-from cltoolkit.parallel import sharded
 from cltoolkit.strategies.phase import Group
 from cltoolkit.strategies.replay import Replay
 from cltoolkit.strategies.rows import Context
 from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import total
 
 
 class AGEM(Replay):
@@ -16,7 +16,7 @@ class AGEM(Replay):
     fixed size, not a fixed number of samples per task.
     """
 
-    _serves_any_objective = True
+    takes_features = True
 
     def groups(self, context: Context) -> list[Group]:
         new, replayed = super().groups(context)
@@ -31,8 +31,8 @@ class AGEM(Replay):
             for name, parameter in step.context.parameters.items()
             if parameter.grad is not None
         ]
-        overlap = sharded.total(gradient * other for gradient, other in pairs)
-        length = sharded.total(other.square() for _, other in pairs)
+        overlap = total(gradient * other for gradient, other in pairs)
+        length = total(other.square() for _, other in pairs)
         conflict = overlap.clamp(max=0) / length.clamp(min=torch.finfo(length.dtype).tiny)
         for gradient, other in pairs:
             gradient.sub_(conflict * other)

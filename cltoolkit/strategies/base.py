@@ -1,6 +1,7 @@
 """What a callback and a strategy may do: their hooks."""
 
 import inspect
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -9,7 +10,7 @@ from cltoolkit.base.errors import InputError
 from cltoolkit.memory import Buffer
 from cltoolkit.strategies.phase import Group, Phase
 from cltoolkit.strategies.rows import Context, Rows
-from cltoolkit.strategies.step import Step, checked_loss
+from cltoolkit.strategies.step import Step, adjust_gradients, checked_loss, with_extra
 
 CALLBACK_HOOKS = (
     *("begin_experience", "after_step", "end_epoch", "end_phase", "end_experience"),
@@ -27,7 +28,16 @@ class Callback:
 
     Attributes are checkpointed: numbers, strings, tensors, arrays, generators, modules, frozen
     models, anything with a `state_dict`, and lists, dicts and dataclasses of them.
+
+    Attributes:
+        not_saved: The names of attributes that checkpoints leave out, such as a cache or an open
+            file. After a resume they are as the constructor made them.
+        takes_features: Set it if the hooks only pass `rows.x` on to the model, so that a frozen
+            backbone's cached features may take the images' place. It is not inherited.
     """
+
+    not_saved: Sequence[str] = ()
+    takes_features = False
 
     _arguments: dict[str, Any]
     _has_trained = False
@@ -70,13 +80,22 @@ class Callback:
 
 
 class Strategy(Callback):
-    """Plain fine-tuning, and the base of every method. Override the hooks that yours needs."""
+    """Plain fine-tuning, and the base of every method. Override the hooks that yours needs.
+
+    The trainer reads these attributes, to refuse at the start what the method cannot do.
+
+    Attributes:
+        needs_cross_entropy: It serves no other objective.
+        needs_whole_weights: It does not work with `parallel="fsdp"`.
+        needs_whole_stream: It trains on experiences to come, so its run cannot be extended.
+        takes_steps: If false, no hook of a step is ever called.
+    """
 
     buffer: Buffer | None = None
-    # For refusals at the start. Each class of ours sets the first for itself: it is not inherited.
-    _serves_any_objective = True
-    _needs_whole_weights = False
-    _takes_steps = True
+    needs_cross_entropy = False
+    needs_whole_weights = False
+    needs_whole_stream = False
+    takes_steps = True
 
     def adapt_model(self, context: Context) -> None:
         """Add, replace or attach layers for this experience. A resume calls it again for each."""
@@ -84,6 +103,8 @@ class Strategy(Callback):
     def training_phase(self, context: Context, number: int) -> Phase | None:
         """The experience's phase `number`, or None when it has no more. It must change nothing."""
         groups = self.groups(context) if number == 0 else None
+        if isinstance(groups, Iterator):
+            groups = list(groups)
         return Phase(groups) if groups else None
 
     def groups(self, context: Context) -> list[Group]:
@@ -93,14 +114,12 @@ class Strategy(Callback):
     def train_step(self, step: Step) -> None:
         """Learn from one batch. Override it for a look-ahead, or for several updates."""
         step.backward(self.total_loss)
-        self.adjust_gradients(step)
+        adjust_gradients(self, step)
         step.update()
 
     def total_loss(self, step: Step) -> torch.Tensor:
         """`loss` plus `extra_loss`, to pass to `step.backward`."""
-        loss = checked_loss(self.loss(step))
-        extra = self.extra_loss(step)
-        return loss if extra is None else loss + extra
+        return with_extra(checked_loss(self.loss(step)), self.extra_loss(step))
 
     def loss(self, step: Step) -> torch.Tensor:
         """Average over rows with `rows.mean`, and add penalties on weights as they are."""
@@ -150,7 +169,8 @@ class Combined(Strategy):
         getattr(self.penalty, name)(*arguments)
 
     def adapt_model(self, context: Context) -> None:
-        self._both("adapt_model", context)
+        adapt_model(self.method, context)
+        adapt_model(self.penalty, context)
 
     def begin_experience(self, context: Context) -> None:
         self._both("begin_experience", context)
@@ -164,9 +184,8 @@ class Combined(Strategy):
     def train_step(self, step: Step) -> None:
         if overrides(self.method, "train_step") or overrides(self.method, "total_loss"):
             step.add_penalty(self.penalty)
-            self.method.train_step(step)
-        else:
-            super().train_step(step)
+            return self.method.train_step(step)
+        return super().train_step(step)
 
     def loss(self, step: Step) -> torch.Tensor:
         return self.method.loss(step)
@@ -177,7 +196,8 @@ class Combined(Strategy):
         return second if first is None else first if second is None else first + second
 
     def adjust_gradients(self, step: Step) -> None:
-        self._both("adjust_gradients", step)
+        adjust_gradients(self.method, step)
+        adjust_gradients(self.penalty, step)
 
     def after_step(self, step: Step) -> None:
         self._both("after_step", step)
@@ -200,6 +220,25 @@ class Combined(Strategy):
 
     def predict(self, rows: Rows) -> torch.Tensor:
         return self.method.predict(rows)
+
+
+def adapt_model(strategy: Strategy, context: Context) -> None:
+    """Call the hook, and refuse a new model that it returns, since that would be dropped."""
+    returned: Any = strategy.adapt_model(context)  # type: ignore[func-returns-value]
+    if not isinstance(returned, torch.nn.Module):
+        return
+    held = set(context.parameters.values()) | set(context.model.parameters())
+    if not held.issuperset(weight for weight in returned.parameters() if weight.requires_grad):
+        raise InputError(
+            f"adapt_model returned a {type(returned).__name__}, which nothing would use. Change "
+            "context.model in place, as in context.model.head = new_head."
+        )
+
+
+def not_saved_by(owner: Callback) -> set[str]:
+    """Return the names that `not_saved` lists, on the object and on all its classes."""
+    lists = (vars(holder).get("not_saved", ()) for holder in (owner, *type(owner).__mro__))
+    return {name for names in lists for name in ([names] if isinstance(names, str) else names)}
 
 
 def members(owner: Callback) -> list[Callback]:

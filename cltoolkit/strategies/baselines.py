@@ -1,22 +1,24 @@
 """The lower bound and the two upper bounds."""
 
+from dataclasses import replace
+
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.dataset import join
 from cltoolkit.strategies.base import Strategy
-from cltoolkit.strategies.phase import Group
+from cltoolkit.strategies.phase import Group, Phase
 from cltoolkit.strategies.rows import Context
+from cltoolkit.strategies.tools import join
 
 
 class Naive(Strategy):
     """Fine-tunes on each experience, and does nothing against forgetting."""
 
-    _serves_any_objective = True
+    takes_features = True
 
 
 class Cumulative(Strategy):
     """Trains on all the data so far at each experience."""
 
-    _serves_any_objective = True
+    takes_features = True
 
     def groups(self, context: Context) -> list[Group]:
         require_past(self, context)
@@ -25,9 +27,17 @@ class Cumulative(Strategy):
 
 
 class Joint(Strategy):
-    """Trains once, on the whole stream, at the first experience. Later ones are only evaluated."""
+    """Trains once, on the whole stream, at the first experience. Later ones are only evaluated.
 
-    _serves_any_objective = True
+    With `train.steps` or `train.tokens`, it gets those of all experiences together.
+    """
+
+    takes_features = True
+    needs_whole_stream = True
+
+    def training_phase(self, context: Context, number: int) -> Phase | None:
+        phase = super().training_phase(context, number)
+        return phase and replace(phase, experiences=context.stream.length or 1)
 
     def groups(self, context: Context) -> list[Group]:
         require_past(self, context)

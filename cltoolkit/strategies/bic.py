@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from cltoolkit.base.errors import InputError, number_within, whole_number
-from cltoolkit.data.dataset import Dataset, join
-from cltoolkit.data.index import grouped
+from cltoolkit.base.errors import InputError
+from cltoolkit.data import Dataset
 from cltoolkit.strategies.distilling import checked_temperature, weighed_by_classes
 from cltoolkit.strategies.exemplars import BUFFER_SIZE, ExemplarReplay
 from cltoolkit.strategies.phase import Group, Phase
 from cltoolkit.strategies.rows import Context, Rows
 from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import grouped, join, number_within, whole_number
 
 _SHIFT_DECAY = 0.1
 
@@ -29,6 +29,8 @@ class BiC(ExemplarReplay):
             many samples of each new class are held out.
         correction_epochs: Over those samples, with the run's optimizer and schedule.
     """
+
+    takes_features = True
 
     def __init__(
         self,

@@ -7,10 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from cltoolkit.base.errors import whole_number
-from cltoolkit.models.vits import Vit, vit_in, with_prefixes
 from cltoolkit.strategies.prompting import OnFrozenVit, Prompted, checked_layers, require_layers
 from cltoolkit.strategies.rows import Context
+from cltoolkit.strategies.tools import Vit, vit_in, whole_number, with_prefixes
 
 
 class Components(Prompted):
@@ -61,6 +60,8 @@ class CODAPrompt(OnFrozenVit):
         components: For each experience. The authors share 100 among ten.
         prompt_length: Keys, and as many values. The authors count both, as 8.
     """
+
+    takes_features = True
 
     def __init__(
         self, components: int = 10, prompt_length: int = 4, layers: Sequence[int] = (0, 1, 2, 3, 4)

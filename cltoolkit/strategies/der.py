@@ -15,6 +15,9 @@ from cltoolkit.strategies.step import Step
 class DER(Replay):
     """Keeps replayed samples' logits near those they had when they entered the buffer."""
 
+    needs_cross_entropy = True
+    takes_features = True
+
     def __init__(
         self,
         buffer_size: int = 1000,
@@ -47,6 +50,8 @@ class DER(Replay):
 
 class DERpp(DER):
     """DER++: also replays the labels of a second, independent draw."""
+
+    takes_features = True
 
     def __init__(
         self,

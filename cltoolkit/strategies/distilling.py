@@ -2,8 +2,9 @@
 
 import torch
 
-from cltoolkit.base.errors import InputError, number_within
+from cltoolkit.base.errors import InputError
 from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import number_within
 
 _LEAST_TEMPERATURE = 0.01
 

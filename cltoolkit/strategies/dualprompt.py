@@ -7,8 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from cltoolkit.base.errors import InputError, number_within, whole_number
-from cltoolkit.models.vits import Vit, with_prefixes
+from cltoolkit.base.errors import InputError
 from cltoolkit.strategies.prompting import (
     OnFrozenVit,
     Prompted,
@@ -19,6 +18,7 @@ from cltoolkit.strategies.prompting import (
 )
 from cltoolkit.strategies.rows import Context
 from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import Vit, number_within, whole_number, with_prefixes
 
 
 class GeneralAndExperts(Prompted):
@@ -67,6 +67,8 @@ class DualPrompt(OnFrozenVit):
     Args:
         strength: How hard the experience's key is pulled towards its samples.
     """
+
+    takes_features = True
 
     def __init__(
         self,

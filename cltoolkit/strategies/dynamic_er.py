@@ -7,14 +7,18 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from cltoolkit.base.errors import number_within, whole_number
-from cltoolkit.models.heads import overlaid
 from cltoolkit.strategies.distilling import checked_temperature
 from cltoolkit.strategies.exemplars import BUFFER_SIZE, ExemplarReplay
-from cltoolkit.strategies.needs import classifier_of, is_among
 from cltoolkit.strategies.phase import Group, Phase
 from cltoolkit.strategies.rows import Context
 from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import (
+    classifier_of,
+    is_among,
+    number_within,
+    overlaid,
+    whole_number,
+)
 
 
 class SideBySide(nn.ModuleList):
@@ -37,7 +41,8 @@ class DynamicER(ExemplarReplay):
         temperature: It divides the logits in the second phase.
     """
 
-    _needs_whole_weights = True
+    takes_features = True
+    needs_whole_weights = True
 
     def __init__(
         self,

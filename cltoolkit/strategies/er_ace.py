@@ -14,6 +14,9 @@ class ERACE(Replay):
     nothing is masked for replayed ones. Their code also leaves the highest seen label in that loss.
     """
 
+    needs_cross_entropy = True
+    takes_features = True
+
     def __init__(
         self,
         buffer_size: int = 1000,

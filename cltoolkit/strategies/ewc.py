@@ -1,15 +1,12 @@
 """Elastic weight consolidation."""
 
-from typing import Any
-
 import torch
 from torch.nn import functional
 
-from cltoolkit.base.errors import whole_number
-from cltoolkit.objectives import Classification
 from cltoolkit.strategies.base import Strategy
 from cltoolkit.strategies.rows import Context, Rows, Tensors
 from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import whole_number
 
 
 class EWC(Strategy):
@@ -21,7 +18,7 @@ class EWC(Strategy):
     gets the empirical Fisher: that of each sample's loss at its own target.
     """
 
-    _serves_any_objective = True
+    takes_features = True
 
     def __init__(self, strength: float = 100, fisher_samples: int = 1000) -> None:
         self.strength = strength
@@ -66,7 +63,7 @@ class OnlineEWC(EWC):
     Schwarz et al. 2018, "Progress & Compress", without normalising each Fisher.
     """
 
-    _serves_any_objective = True
+    takes_features = True
 
     def __init__(self, strength: float = 100, fisher_samples: int = 1000, decay: float = 1) -> None:
         super().__init__(strength, fisher_samples)
@@ -87,13 +84,12 @@ def fits(tensors: Tensors, context: Context) -> bool:
 
 def fisher_diagonal(context: Context, samples: int) -> Tensors:
     """The mean over samples of the squared gradient of the log-likelihood."""
-    backstage: Any = context
     train = context.experience.train
     chosen = train.subset(torch.randperm(len(train))[:samples])
     draws = torch.rand(len(chosen)).to(context.device)
 
     def loss(row: Rows) -> torch.Tensor:
-        if not isinstance(backstage.objective, Classification):
+        if not context.objective.has_classes:
             return row.loss()
         logits = context.masked(row.logits)
         cumulative = logits.detach().softmax(1).cumsum(1)
@@ -102,5 +98,4 @@ def fisher_diagonal(context: Context, samples: int) -> Tensors:
             logits, label.clamp(max=logits.shape[1] - 1), reduction="sum"
         )
 
-    sums = backstage.sum_over_gradients(chosen, loss, lambda total, one: total.addcmul_(one, one))
-    return {name: total / len(chosen) for name, total in sums.items()}
+    return context.per_sample_gradients(chosen, loss).mean(torch.square)

@@ -4,14 +4,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from cltoolkit.base.errors import InputError, whole_number
-from cltoolkit.data.dataset import join
-from cltoolkit.data.index import grouped
+from cltoolkit.base.errors import InputError
 from cltoolkit.memory import Buffer
 from cltoolkit.strategies.base import Strategy
-from cltoolkit.strategies.needs import refuse_tasks
 from cltoolkit.strategies.phase import Group
 from cltoolkit.strategies.rows import Context, Rows
+from cltoolkit.strategies.tools import grouped, join, refuse_tasks, whole_number
 
 BUFFER_SIZE = 1000
 _MOST_EXEMPLARS = 1_000_000  # the slots of a buffer that grows with the classes
@@ -27,6 +25,8 @@ class ExemplarReplay(Strategy):
         exemplars_per_class: In place of `buffer_size`, for a memory that grows.
     """
 
+    needs_cross_entropy = True
+    takes_features = True
     buffer: Buffer
     exemplars_per_class: int | None = None
 

@@ -3,8 +3,9 @@
 import torch
 from torch.nn import functional
 
-from cltoolkit.base.errors import InputError, number_within
+from cltoolkit.base.errors import InputError
 from cltoolkit.strategies.frozen import OnFrozenFeatures
+from cltoolkit.strategies.tools import number_within
 
 
 class FeCAM(OnFrozenFeatures):
@@ -22,6 +23,8 @@ class FeCAM(OnFrozenFeatures):
         off_diagonal_shrinkage: The same for the covariances between features.
         power: Tukey's transformation, for features that are never negative.
     """
+
+    takes_features = True
 
     def __init__(
         self,

@@ -3,12 +3,11 @@
 import torch
 from torch.nn import functional
 
-from cltoolkit.models.heads import Classifier
+from cltoolkit.models import Classifier
 from cltoolkit.strategies.base import Strategy
-from cltoolkit.strategies.needs import refuse_tasks, require_chosen_weights
 from cltoolkit.strategies.phase import Group
 from cltoolkit.strategies.rows import Context, Rows
-from cltoolkit.strategies.step import only
+from cltoolkit.strategies.tools import only, refuse_tasks, require_chosen_weights
 
 
 class OnFrozenFeatures(Strategy):
@@ -17,12 +16,14 @@ class OnFrozenFeatures(Strategy):
     With `train_first`, the whole model is trained on the first experience before it is frozen.
     """
 
+    needs_cross_entropy = True
+
     def __init__(self, train_first: bool) -> None:
         self.train_first = train_first
         self.has_learnt = False
 
     @property
-    def _takes_steps(self) -> bool:  # type: ignore[override]
+    def takes_steps(self) -> bool:  # type: ignore[override]
         return self.train_first
 
     def learn(self, features: torch.Tensor, labels: torch.Tensor, classes: int) -> None:

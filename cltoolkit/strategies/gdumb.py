@@ -15,7 +15,7 @@ class GDumb(Strategy):
     and this the last.
     """
 
-    _serves_any_objective = True
+    takes_features = True
     buffer: Buffer
 
     def __init__(self, buffer_size: int = 1000) -> None:

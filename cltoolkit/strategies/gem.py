@@ -3,14 +3,13 @@
 import numpy as np
 import torch
 
-from cltoolkit.base.errors import InputError, number_within
-from cltoolkit.data import fields
-from cltoolkit.data.index import grouped
+from cltoolkit.base.errors import InputError
 from cltoolkit.memory import Buffer
 from cltoolkit.strategies.base import Strategy
 from cltoolkit.strategies.phase import Group
 from cltoolkit.strategies.rows import Context
 from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import grouped, number_within, uploaded
 
 _RIDGE = 1e-3  # the authors', which keeps the quadratic program regular
 
@@ -26,8 +25,8 @@ class GEM(Strategy):
         margin: The least weight of each past gradient, once the gradient has to turn.
     """
 
-    _serves_any_objective = True
-    _needs_whole_weights = True
+    takes_features = True
+    needs_whole_weights = True
     buffer: Buffer
 
     def __init__(self, buffer_size: int = 1000, margin: float = 0.5) -> None:
@@ -70,7 +69,7 @@ class GEM(Strategy):
         on_host = torch.cat([overlaps.double()[None], precise @ precise.T]).cpu().numpy()
         if (on_host[0] < 0).any() and np.isfinite(on_host).all():  # fp16 overflows now and then
             multipliers = _multipliers(on_host[1:], on_host[0], self.margin)
-            turn = fields.uploaded(multipliers, context.device).to(references) @ references
+            turn = uploaded(multipliers, context.device).to(references) @ references
             parts = turn.split([gradient.numel() for gradient in gradients])
             for gradient, part in zip(gradients, parts, strict=True):
                 gradient += part.view(gradient.shape)

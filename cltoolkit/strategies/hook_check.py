@@ -91,7 +91,7 @@ def _check_arguments(owner: Callback, name: str) -> None:
 
 def _check_that_it_takes_steps(owner: Callback) -> None:
     method, *_ = members(owner)
-    if getattr(method, "_takes_steps", True):
+    if getattr(method, "takes_steps", True):
         return
     if any(_is_users(method, name) for name in ("groups", "training_phase")):
         return

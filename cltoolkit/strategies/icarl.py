@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from cltoolkit.data.dataset import Dataset, join
+from cltoolkit.data import Dataset
 from cltoolkit.strategies.exemplars import BUFFER_SIZE, ExemplarReplay, unit_features
 from cltoolkit.strategies.ncm import class_totals, nearness
 from cltoolkit.strategies.rows import Context, Rows, Tensors
 from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import join
 
 
 class ICaRL(ExemplarReplay):
@@ -24,6 +25,8 @@ class ICaRL(ExemplarReplay):
     The loss is the mean over rows and outputs, as in the authors' code, whose learning rate of 2
     goes with that.
     """
+
+    takes_features = True
 
     def __init__(
         self, buffer_size: int = BUFFER_SIZE, exemplars_per_class: int | None = None

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from cltoolkit.base.errors import InputError, number_within, whole_number
-from cltoolkit.models.vits import Attention, vit_in
+from cltoolkit.base.errors import InputError
 from cltoolkit.strategies.prompting import OnFrozenVit
 from cltoolkit.strategies.rows import Context, Rows, Tensors
 from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import Attention, number_within, vit_in, whole_number
 
 _NEGLIGIBLE = 1e-6  # of the largest singular value, in float32's rounding
 
@@ -30,6 +30,8 @@ class InfLoRA(OnFrozenVit):
         threshold: The share of an experience's inputs that later ones must leave alone. It rises
             evenly towards 1 over a stream whose length is known.
     """
+
+    takes_features = True
 
     def __init__(self, rank: int = 10, threshold: float = 0.95) -> None:
         try:

@@ -4,11 +4,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from cltoolkit.base.errors import number_within, whole_number
-from cltoolkit.models.vits import Vit, with_tokens
 from cltoolkit.strategies.prompting import OnFrozenVit, Prompted, small_random, zero_new_outputs
 from cltoolkit.strategies.rows import Context
 from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import Vit, number_within, whole_number, with_tokens
 
 
 class PromptPool(Prompted):
@@ -39,6 +38,8 @@ class L2P(OnFrozenVit):
         chosen: The prompts that a sample gets.
         strength: How hard their keys are pulled towards it.
     """
+
+    takes_features = True
 
     def __init__(
         self, pool_size: int = 10, prompt_length: int = 10, chosen: int = 4, strength: float = 1

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from cltoolkit.base.errors import number_within, whole_number
-from cltoolkit.models.heads import CosineHead
+from cltoolkit.models import CosineHead
 from cltoolkit.strategies.exemplars import BUFFER_SIZE, ExemplarReplay
 from cltoolkit.strategies.icarl import unit_totals
-from cltoolkit.strategies.needs import classifier_of, is_among
 from cltoolkit.strategies.rows import Context
 from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import classifier_of, is_among, number_within, whole_number
 
 
 class LUCIR(ExemplarReplay):
@@ -27,6 +26,8 @@ class LUCIR(ExemplarReplay):
         strength: Of the features' distillation. It is multiplied by sqrt(old / new classes).
         rivals: How many of the nearest new classes an old sample must lead by `margin`.
     """
+
+    takes_features = True
 
     def __init__(
         self,

@@ -6,7 +6,8 @@ import torch
 
 from cltoolkit.strategies.base import Strategy
 from cltoolkit.strategies.rows import Context
-from cltoolkit.strategies.step import Step, only
+from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import only
 
 
 class LwF(Strategy):
@@ -20,6 +21,9 @@ class LwF(Strategy):
         as_replay: The form of van de Ven and Tolias 2019, "Three scenarios for continual learning".
             A single head's term counts once per past experience, and new classes get a target of 0.
     """
+
+    needs_cross_entropy = True
+    takes_features = True
 
     def __init__(self, alpha: float = 1, temperature: float = 2, as_replay: bool = False) -> None:
         self.alpha, self.temperature, self.as_replay = alpha, temperature, as_replay

@@ -1,14 +1,12 @@
 """Memory aware synapses."""
 
-from typing import Any
-
 import torch
 
-from cltoolkit.base.errors import number_within, whole_number
 from cltoolkit.strategies.base import Strategy
 from cltoolkit.strategies.ewc import fits
 from cltoolkit.strategies.rows import Context, Rows, Tensors
 from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import number_within, whole_number
 
 
 class MAS(Strategy):
@@ -19,7 +17,7 @@ class MAS(Strategy):
     paper, over `samples` samples. The authors' code takes all samples.
     """
 
-    _serves_any_objective = True
+    takes_features = True
 
     def __init__(self, strength: float = 1, samples: int = 1000) -> None:
         self.strength = number_within("strength", strength)
@@ -47,12 +45,9 @@ class MAS(Strategy):
         self._follow(context)
         train = context.experience.train
         chosen = train.subset(torch.randperm(len(train))[: self.samples])
-        backstage: Any = context
-        sums = backstage.sum_over_gradients(
-            chosen, _squared_norm, lambda total, one: total.add_(one.abs())
-        )
+        importance = context.per_sample_gradients(chosen, _squared_norm).mean(torch.abs)
         for name, weight in context.parameters.items():
-            self.importance[name] += sums[name] / len(chosen)
+            self.importance[name] += importance[name]
             self.anchor[name] = weight.detach().clone()
 
 

@@ -1,18 +1,16 @@
 """Maximally interfered retrieval."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
-from cltoolkit.base.errors import whole_number
 from cltoolkit.memory import Buffer
-from cltoolkit.objectives.base import row_losses, row_weights
 from cltoolkit.strategies.base import Strategy
 from cltoolkit.strategies.phase import Group
 from cltoolkit.strategies.rows import Context, Rows
 from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import whole_number
 
 
 class MIR(Strategy):
@@ -29,7 +27,7 @@ class MIR(Strategy):
             candidate. This is the paper's second criterion.
     """
 
-    _serves_any_objective = True
+    takes_features = True
     buffer: Buffer
 
     def __init__(
@@ -96,7 +94,4 @@ class MIR(Strategy):
 @torch.no_grad()
 def _losses(rows: Rows) -> torch.Tensor:
     logits = rows.context.masked(rows.context.logits(rows.x, rows.task))
-    backstage: Any = rows.context
-    weights = row_weights(backstage.objective, rows)
-    losses = row_losses(backstage.objective, logits, rows, summed=weights is not None)
-    return rows.gathered(losses if weights is None else losses / weights.where(weights > 0, 1))
+    return rows.gathered(rows.losses(logits))

@@ -3,11 +3,11 @@
 from fractions import Fraction
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.data.dataset import join
 from cltoolkit.strategies.base import Strategy
 from cltoolkit.strategies.baselines import require_past
 from cltoolkit.strategies.phase import Group
 from cltoolkit.strategies.rows import Context
+from cltoolkit.strategies.tools import join
 
 
 class Mix(Strategy):
@@ -18,7 +18,7 @@ class Mix(Strategy):
     whole number of rows, steps take turns, and it is exact over time.
     """
 
-    _serves_any_objective = True
+    takes_features = True
 
     def __init__(self, share: float = 0.05) -> None:
         if not isinstance(share, int | float) or not 0 <= share < 1:

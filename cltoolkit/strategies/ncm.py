@@ -4,9 +4,9 @@ import torch
 from torch.nn import functional
 
 from cltoolkit.strategies.base import Strategy
-from cltoolkit.strategies.needs import refuse_tasks, require_chosen_weights
 from cltoolkit.strategies.phase import Group
 from cltoolkit.strategies.rows import Context, Rows, Tensors
+from cltoolkit.strategies.tools import refuse_tasks, require_chosen_weights
 
 
 class NCM(Strategy):
@@ -17,7 +17,9 @@ class NCM(Strategy):
     length.
     """
 
-    _takes_steps = False
+    needs_cross_entropy = True
+    takes_features = True
+    takes_steps = False
 
     def __init__(self) -> None:
         self.totals: Tensors = {}

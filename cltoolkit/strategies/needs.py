@@ -10,6 +10,7 @@ from cltoolkit.strategies.rows import Context
 
 
 def refuse_tasks(strategy: Strategy, context: Context) -> None:
+    """Raise InputError if the experience has task labels."""
     if context.experience.train.tasks.any():
         raise _for_tasks(strategy)
 

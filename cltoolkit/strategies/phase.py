@@ -1,7 +1,7 @@
 """What is trained on, and for how long."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -32,8 +32,10 @@ class Phase:
         trains: The modules and parameters that train. All else is frozen, and in evaluation mode,
             until the phase ends. By default, all that is not frozen trains.
         scheduler: As `Trainer`'s, in place of the run's schedule.
-        model: A part of the model that the rows go to directly, with no transform. It is for the
-            features that `context.cached` gives.
+        model: A part of the model that the rows go to directly, with no transform. It is for
+            features: those of `context.cached`, or your own in `data.from_tensors`.
+        experiences: How many experiences it stands for. It gets `train.steps` or `train.tokens`
+            for each.
     """
 
     groups: Sequence[Group]
@@ -42,3 +44,4 @@ class Phase:
     trains: nn.Module | Iterable[nn.Module | nn.Parameter] | None = None
     scheduler: Callable[..., Any] | None = None
     model: nn.Module | None = None
+    experiences: int = field(default=1, kw_only=True)

@@ -6,23 +6,28 @@ from typing import Any
 import torch
 from torch import nn
 
-from cltoolkit.base.errors import InputError, whole_number
-from cltoolkit.models.heads import CosineHead
-from cltoolkit.models.vits import Vit, vit_in
+from cltoolkit.base.errors import InputError
+from cltoolkit.models import CosineHead
 from cltoolkit.strategies.base import Strategy
-from cltoolkit.strategies.needs import (
+from cltoolkit.strategies.rows import Context, Rows
+from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import (
+    Vit,
     classifier_of,
+    only,
     refuse_tasks,
     require_chosen_weights,
+    vit_in,
+    whole_number,
 )
-from cltoolkit.strategies.rows import Context, Rows
-from cltoolkit.strategies.step import Step, only
 
 PROMPT_SCALE = 0.01  # L2P's and DualPrompt's authors draw their first values from 0 to this
 
 
 class OnFrozenVit(Strategy):
     """Keeps no samples. Only the experience's own classes compete in the loss."""
+
+    needs_cross_entropy = True
 
     def frozen_vit(self, context: Context) -> Vit:
         """Freeze the backbone. Call it in the first experience's `adapt_model`."""

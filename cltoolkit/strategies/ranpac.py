@@ -3,8 +3,9 @@
 import torch
 from torch.nn import functional
 
-from cltoolkit.base.errors import InputError, number_within, whole_number
+from cltoolkit.base.errors import InputError
 from cltoolkit.strategies.frozen import OnFrozenFeatures, class_sums
+from cltoolkit.strategies.tools import number_within, whole_number
 
 _RIDGES = [10.0**power for power in range(-8, 9)]
 _FITTED_SHARE = 0.8  # of an experience; the rest chooses the ridge
@@ -21,6 +22,8 @@ class RanPAC(OnFrozenFeatures):
         ridge: By default it is chosen anew on each experience, among powers of ten, as the authors
             do. Those that the matrix's rounding would swamp are left out.
     """
+
+    takes_features = True
 
     def __init__(
         self, projection_size: int = 10_000, ridge: float | None = None, train_first: bool = False

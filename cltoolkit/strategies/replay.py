@@ -1,10 +1,10 @@
 """Experience replay."""
 
-from cltoolkit.base.errors import whole_number
 from cltoolkit.memory import Buffer
 from cltoolkit.strategies.base import Strategy
 from cltoolkit.strategies.phase import Group
 from cltoolkit.strategies.rows import Context
+from cltoolkit.strategies.tools import whole_number
 
 
 class Replay(Strategy):
@@ -18,7 +18,7 @@ class Replay(Strategy):
         buffer_update: After each "experience", or after each "step".
     """
 
-    _serves_any_objective = True
+    takes_features = True
     buffer: Buffer
 
     def __init__(

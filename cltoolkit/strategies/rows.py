@@ -1,6 +1,6 @@
 """What a strategy sees: rows of a global batch, and the trainer behind them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -15,24 +15,45 @@ from cltoolkit.benchmarks.stream import Experience, Stream
 from cltoolkit.data import fields
 from cltoolkit.data.dataset import Dataset
 from cltoolkit.objectives.base import Objective, row_losses, row_weights
-from cltoolkit.objectives.classification import Classification, is_cross_entropy
-from cltoolkit.parallel import global_batch
+from cltoolkit.objectives.classification import is_cross_entropy
+from cltoolkit.parallel import global_batch, keyed
 from cltoolkit.strategies.phase import Phase
 
 Tensors = dict[str, torch.Tensor]
 Attached = TypeVar("Attached", nn.Module, nn.Parameter)
 
 
+class SampleGradients(Protocol):
+    """The gradient of each sample of a dataset, by the names of `context.parameters`."""
+
+    def __iter__(self) -> Iterator[Tensors]:
+        """Yield each sample's gradient, in order, on every rank. The ranks take turns at them."""
+
+    def mean(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Tensors:
+        """The mean over samples of `function(gradient)`, such as `torch.square`. It is faster."""
+
+
 class Context(Protocol):
     """The trainer, as a strategy sees it. All ranks call a method together, and get one result."""
 
     model: nn.Module
-    experience: Experience
+    optimizer: torch.optim.Optimizer
+    objective: Objective
     stream: Stream
     batch_size: int
     device: torch.device
-    old_tasks: torch.Tensor
-    phase: Phase | None  # None between phases
+
+    @property
+    def experience(self) -> Experience:
+        """The present one."""
+
+    @property
+    def phase(self) -> Phase | None:
+        """The present one, and None between phases."""
+
+    @property
+    def old_tasks(self) -> torch.Tensor:
+        """The task labels seen before this experience."""
 
     @property
     def classes(self) -> torch.Tensor:
@@ -73,16 +94,27 @@ class Context(Protocol):
     def frozen_model(self) -> Any:
         """A copy of the model as it is now, called as `logits` is. It also has `features`."""
 
-    def gradient(self, loss: torch.Tensor) -> Tensors:
-        """The gradient of `loss` over the global batch. It leaves `.grad` and `loss` usable."""
+    def gradient(self, loss: torch.Tensor, *, create_graph: bool = False) -> Tensors:
+        """The gradient of `loss` over the global batch. It leaves `.grad` and `loss` usable.
+
+        With `create_graph`, a loss may be computed from it, as a gradient penalty is.
+        """
+
+    def per_sample_gradients(
+        self, data: Any, function: Callable[["Rows"], torch.Tensor]
+    ) -> SampleGradients:
+        """The gradients of `function(row)`, the loss of one sample, in evaluation mode."""
 
     def trial(self) -> AbstractContextManager[None]:
         """A block whose updates are undone: weights, BatchNorm's statistics and the optimizer."""
 
-    def gather(self, images: Dataset, function: Callable[["Rows"], torch.Tensor]) -> torch.Tensor:
-        """`function`'s rows for all `images`, in order: no augmentation, evaluation mode."""
+    def gather(self, images: Dataset, function: Callable[["Rows"], Any]) -> Any:
+        """`function`'s rows for all `images`, in order: no augmentation, evaluation mode.
 
-    def sum(self, images: Dataset, function: Callable[["Rows"], Tensors]) -> Tensors:
+        `function` returns a tensor with the rows first, or a tuple or dict of them.
+        """
+
+    def sum(self, images: Dataset, function: Callable[["Rows"], Any]) -> Any:
         """As `gather`, but `function` gives sums over its rows, and these are added up."""
 
     def evaluate(self, data: Any) -> dict[str, float]:
@@ -107,30 +139,22 @@ class Context(Protocol):
         """The labels of the first group's rows in this step's global batch."""
 
 
-class Backstage(Context, Protocol):
-    """What rows and steps need of the trainer, beyond what strategies do."""
+class Runner(Protocol):
+    """Run the model for `Rows`. Strategies do not see it."""
 
     @property
-    def moment(self) -> int:
+    def cache_version(self) -> int:
         """Changes whenever earlier forward passes no longer hold."""
-
-    @property
-    def objective(self) -> Objective: ...
 
     def output(self, columns: "Columns") -> Any: ...
 
     def logits_in(self, output: Any) -> torch.Tensor: ...
 
     def note_rows(self, columns: "Columns") -> None:
-        """So that a later `logits(x)` knows which rows it has been given."""
+        """Let a later `logits(x)` know which rows it has been given."""
 
-    def sum_over_gradients(
-        self,
-        images: Dataset,
-        loss: Callable[["Rows"], torch.Tensor],
-        add: Callable[[torch.Tensor, torch.Tensor], Any],
-    ) -> Tensors:
-        """For each parameter, what `add(total, gradient)` makes of each single sample's `loss`."""
+    def next_draw_key(self) -> int:
+        """Return the key of the step's next random draw, which is the same on all ranks."""
 
 
 class Columns(NamedTuple):
@@ -138,7 +162,7 @@ class Columns(NamedTuple):
     y: torch.Tensor
     task: torch.Tensor
     index: torch.Tensor  # type: ignore[assignment]  # in the row's group; for a buffer, its slot
-    key: torch.Tensor | None = None  # for world_invariant: the same for a row on any ranks
+    key: torch.Tensor | None = None  # in a step: the same for a row on any number of ranks
 
     def take(self, where: slice | torch.Tensor) -> "Columns":
         return Columns(*(fields.take(column, where) for column in self))
@@ -154,27 +178,32 @@ class Share(NamedTuple):
 
 
 class Forward:
-    """The model's pass over some rows. It runs when it is first needed, and once per moment."""
+    """The model's pass over some rows. It runs when first needed, once per cache version."""
 
-    def __init__(self, context: Backstage, columns: Columns) -> None:
+    def __init__(self, context: Context, runner: Runner, columns: Columns) -> None:
         self.context = context
+        self.runner = runner
         self.columns = columns
         self._outputs: dict[int, Any] = {}
 
     @property
     def has_run(self) -> bool:
-        return self.context.moment in self._outputs
+        return self.runner.cache_version in self._outputs
 
     def output(self) -> Any:
         if not self.has_run:
-            self.set(self.context.output(self.columns))
-        return self._outputs[self.context.moment]
+            self.set(self.runner.output(self.columns))
+        return self._outputs[self.runner.cache_version]
 
     def set(self, output: Any) -> None:
-        self._outputs[self.context.moment] = output
+        self._outputs[self.runner.cache_version] = output
 
     def forget(self) -> None:
         self._outputs.clear()
+
+    def of(self, columns: Columns) -> "Forward":
+        """Return a pass of the same model over other rows."""
+        return Forward(self.context, self.runner, columns)
 
 
 class Rows:
@@ -194,14 +223,13 @@ class Rows:
         self._columns = forward.columns if where is None else forward.columns.take(where)
         self.x, self.y, self.task, self.index, key = self._columns
         if key is not None:
-            forward.context.note_rows(self._columns)
+            forward.runner.note_rows(self._columns)
         self._forward = forward
         self._where = where  # among the rows of the forward pass
         self._share = share
         self._is_joint = is_joint
         self._later_views = [
-            Rows(Forward(forward.context, view), share._replace(weight=None))
-            for view in later_views
+            Rows(forward.of(view), share._replace(weight=None)) for view in later_views
         ]
         self._results: dict[tuple[str, int], torch.Tensor] = {}
 
@@ -214,22 +242,22 @@ class Rows:
     @property
     def logits(self) -> torch.Tensor:
         """[rows, classes], or whatever else the objective's outputs are."""
-        key = "logits", self._forward.context.moment
+        key = "logits", self._forward.runner.cache_version
         if key not in self._results:
-            logits = self._forward.context.logits_in(self._forward.output())
+            logits = self._forward.runner.logits_in(self._forward.output())
             self._results[key] = logits if self._where is None else logits[self._where]
         return self._results[key]
 
     @logits.setter
     def logits(self, logits: torch.Tensor) -> None:
-        self._results["logits", self._forward.context.moment] = logits
+        self._results["logits", self._forward.runner.cache_version] = logits
         if self._where is None:
             self._forward.set(logits)
 
     @property
     def features(self) -> torch.Tensor:
         """[rows, features], from a forward pass of their own."""
-        key = "features", self._forward.context.moment
+        key = "features", self._forward.runner.cache_version
         if key not in self._results:
             self._results[key] = self.context.features(self.x, self.task)
         return self._results[key]
@@ -246,8 +274,8 @@ class Rows:
 
     def cross_entropy(self, logits: torch.Tensor | None = None) -> torch.Tensor:
         """The mean cross-entropy of `logits`, or of the model's."""
-        objective = self._forward.context.objective
-        if logits is None and not isinstance(objective, Classification):
+        objective = self.context.objective
+        if logits is None and not objective.has_classes:
             raise InputError(
                 f"rows.cross_entropy() is for classes, and the objective is "
                 f"{type(objective).__name__}. Write rows.loss(), which serves any objective."
@@ -259,7 +287,7 @@ class Rows:
 
     def loss(self, outputs: torch.Tensor | None = None) -> torch.Tensor:
         """The objective's loss of `outputs`, or of the model's, as a mean over these rows."""
-        objective = self._forward.context.objective
+        objective = self.context.objective
         outputs = self.context.masked(self.logits) if outputs is None else outputs
         if is_cross_entropy(objective):
             return self.cross_entropy(outputs)
@@ -269,10 +297,36 @@ class Rows:
             return self.mean(losses)
         return losses.sum() * (self._share.parts / weight.where(weight > 0, 1)).to(losses.dtype)
 
+    def losses(self, outputs: torch.Tensor | None = None) -> torch.Tensor:
+        """The objective's loss of each row, [rows]. For tokens or pixels, that is their mean."""
+        objective = self.context.objective
+        outputs = self.context.masked(self.logits) if outputs is None else outputs
+        weights = row_weights(objective, self)
+        losses = row_losses(objective, outputs, self, summed=weights is not None)
+        return losses if weights is None else losses / weights.where(weights > 0, 1)
+
+    def rand(self, *shape: int) -> torch.Tensor:
+        """Uniform numbers from [0, 1), [rows, *shape]. A row draws the same on any ranks."""
+        keys = self._columns.key
+        if keys is None:
+            raise InputError(
+                "rand and randn are for the rows of a step. For a pass over a dataset, draw for "
+                "all its samples beforehand, and pick a batch's with rows.index."
+            )
+        size = torch.empty(*shape, device="meta").shape if shape else ()  # as torch.rand reads it
+        key = self._forward.runner.next_draw_key()
+        if not len(keys):
+            return torch.empty(0, *size, device=keys.device)
+        return keyed.uniform(keys ^ key, (len(keys), *size))
+
+    def randn(self, *shape: int) -> torch.Tensor:
+        """As `rand`, but from the standard normal distribution."""
+        return keyed.normal(self.rand(*shape))
+
     def _global_weight(self) -> torch.Tensor | None:
         if self._share.weight is not None:
             return self._share.weight
-        weights = row_weights(self._forward.context.objective, self)
+        weights = row_weights(self.context.objective, self)
         return None if weights is None else self.gathered(weights.double()).sum()
 
     def gathered(self, values: torch.Tensor) -> torch.Tensor:
@@ -300,12 +354,12 @@ class Rows:
         kept = np.flatnonzero(on_host if len(on_host) == own_count else on_host[places])
         chosen = torch.zeros(self.global_count, dtype=torch.int64)
         chosen[places[kept]] = 1
-        counted = distributed.total(chosen).numpy().cumsum()
+        counted = distributed.all_reduce_sum(chosen).numpy().cumsum()
         share = Share(int(chosen.sum()), self._share.parts, counted[places[kept]] - 1)
         own = fields.uploaded(kept, self.index.device)
         views = [view._columns.take(own) for view in self._later_views]
         if not self._is_joint:
-            forward = Forward(self._forward.context, self._columns.take(own))
+            forward = self._forward.of(self._columns.take(own))
             return Rows(forward, share, later_views=views)
         in_pass = torch.arange(len(self._forward.columns.index), device=own.device)
         in_pass = in_pass if self._where is None else in_pass[self._where]
@@ -315,6 +369,13 @@ class Rows:
         """Record the mean of `value` over steps and ranks: a loss, or one value for each row."""
         is_per_row = isinstance(value, torch.Tensor) and value.ndim > 0
         self.context.log(name, self.mean(value.detach().float()) if is_per_row else value)
+
+    def _alone(self, where: slice) -> "Rows":
+        """Return one row or none as a batch of its own, whose means involve no other rank."""
+        columns = self._columns.take(where)
+        weights = row_weights(self.context.objective, columns)
+        weight = None if weights is None else weights.double().sum()
+        return Rows(self._forward.of(columns), Share(1, 1, None, weight))
 
     def _places(self) -> range | np.ndarray:
         places = self._share.places

@@ -6,14 +6,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from cltoolkit.base.errors import whole_number
 from cltoolkit.strategies.distilling import checked_temperature
 from cltoolkit.strategies.icarl import nearest_unit_mean, unit_totals
-from cltoolkit.strategies.needs import classifier_of
 from cltoolkit.strategies.phase import Group
 from cltoolkit.strategies.replay import Replay
 from cltoolkit.strategies.rows import Context, Rows, Tensors
 from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import classifier_of, whole_number
 
 
 class SCR(Replay):
@@ -24,6 +23,9 @@ class SCR(Replay):
     where the authors leave one plain, so the run needs augmentation. Their code skips the very
     first step, which has nothing to replay. The model's own head is not used.
     """
+
+    needs_cross_entropy = True
+    takes_features = True
 
     def __init__(
         self,

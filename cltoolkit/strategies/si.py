@@ -2,11 +2,11 @@
 
 import torch
 
-from cltoolkit.models.heads import overlaid
 from cltoolkit.strategies.base import Strategy
 from cltoolkit.strategies.ewc import fits
 from cltoolkit.strategies.rows import Context, Tensors
 from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import overlaid
 
 
 class SI(Strategy):
@@ -17,7 +17,7 @@ class SI(Strategy):
     cuts it off.
     """
 
-    _serves_any_objective = True
+    takes_features = True
 
     def __init__(self, strength: float = 1, damping: float = 0.1) -> None:
         self.strength, self.damping = strength, damping

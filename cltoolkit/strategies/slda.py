@@ -2,8 +2,8 @@
 
 import torch
 
-from cltoolkit.base.errors import number_within
 from cltoolkit.strategies.frozen import OnFrozenFeatures, class_sums
+from cltoolkit.strategies.tools import number_within
 
 
 class SLDA(OnFrozenFeatures):
@@ -17,6 +17,8 @@ class SLDA(OnFrozenFeatures):
     Args:
         shrinkage: The identity's share in the covariance that is inverted.
     """
+
+    takes_features = True
 
     def __init__(self, shrinkage: float = 1e-4, train_first: bool = False) -> None:
         super().__init__(train_first)

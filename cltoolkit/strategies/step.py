@@ -9,8 +9,7 @@ import torch
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.data import fields
-from cltoolkit.objectives.classification import Classification
-from cltoolkit.strategies.rows import Backstage, Columns, Forward, Rows, Share
+from cltoolkit.strategies.rows import Columns, Context, Forward, Rows, Runner, Share
 
 
 class Updater(Protocol):
@@ -22,7 +21,7 @@ class Updater(Protocol):
     def has_batch_statistics(self) -> bool: ...
 
     def backward(self, losses: Sequence[Callable[[], torch.Tensor]], afresh: bool) -> torch.Tensor:
-        """Add the gradient of the mean of `losses`. With `afresh`, a new moment begins."""
+        """Add the gradient of the mean of `losses`. With `afresh`, forward passes run again."""
 
     def update(self) -> None: ...
 
@@ -62,7 +61,8 @@ class Step(Rows):
 
     def __init__(
         self,
-        context: Backstage,
+        context: Context,
+        runner: Runner,
         updater: Updater,
         columns: Columns,
         layout: Layout,
@@ -80,7 +80,7 @@ class Step(Rows):
             columns = columns.take(layout.span(0, joint))
         shared_views = [fields.concat(list(view)) for view in zip(*views[:joint], strict=False)]
         super().__init__(
-            Forward(context, columns),
+            Forward(context, runner, columns),
             layout.share(0, joint),
             is_joint=True,
             later_views=shared_views,
@@ -108,7 +108,7 @@ class Step(Rows):
         views = self._views[number] if self._views else ()
         if number < layout.joint_groups:
             return Rows(self._forward, share, where=span, is_joint=True, later_views=views)
-        return Rows(Forward(self._forward.context, self._all.take(span)), share, later_views=views)
+        return Rows(self._forward.of(self._all.take(span)), share, later_views=views)
 
     def backward(self, loss: Callable[["Step"], torch.Tensor] | torch.Tensor) -> torch.Tensor:
         """Add the global batch's gradient of `loss` to `.grad`, and return this rank's value.
@@ -126,7 +126,7 @@ class Step(Rows):
         cuts = self._cuts(count) if count > 1 else []
         parts = [self._part(cut, count) for cut in cuts] or [self]
         # Each micro-batch's logits of a language model are too large to keep.
-        is_kept = count == 1 or isinstance(self._forward.context.objective, Classification)
+        is_kept = count == 1 or self.context.objective.has_classes
         losses = [partial(self._penalised, function, part, is_kept) for part in parts]
         value = self._updater.backward(losses, afresh=is_function)
         self._backward_passes += 1
@@ -137,7 +137,7 @@ class Step(Rows):
     def update(self) -> None:
         """Clip the gradient, and take the optimizer's step. The next backward pass starts anew."""
         for penalty in self._penalties:
-            penalty.adjust_gradients(self)
+            adjust_gradients(penalty, self)
         self._updater.update()
         self._backward_passes = 0
 
@@ -156,7 +156,7 @@ class Step(Rows):
                     f"{type(penalty).__name__}'s loss would count twice, as the step has two "
                     "backward passes for one update. Add its extra_loss to one of them yourself."
                 )
-            loss = loss if extra is None else loss + extra
+            loss = with_extra(loss, extra)
         if not keeps_outputs:
             part._forget_outputs()
         return loss
@@ -197,7 +197,8 @@ class Step(Rows):
             [view.take(cut) for view in group]
             for group, cut in zip(self._views, cuts, strict=False)
         ]
-        return Step(self._forward.context, self._updater, fields.concat(groups), layout, views)
+        runner = self._forward.runner
+        return Step(self.context, runner, self._updater, fields.concat(groups), layout, views)
 
     def _take_logits(self, parts: list["Step"], cuts: list[list[slice]]) -> None:
         if all(part._forward.has_run for part in parts):
@@ -211,8 +212,34 @@ class Step(Rows):
 
 def checked_loss(loss: object) -> torch.Tensor:
     if not isinstance(loss, torch.Tensor):
-        raise InputError(f"The strategy's loss returned {loss!r}. It must return a tensor.")
+        found = "None" if loss is None else f"a {type(loss).__name__}"
+        raise InputError(
+            f"The strategy's loss returned {found}. It must return a tensor with one value. Record "
+            "any others with step.log."
+        )
+    if loss.ndim and loss.numel() != 1:
+        raise InputError(
+            f"The strategy's loss has the shape {tuple(loss.shape)}. Average a value for each row "
+            "with step.mean(values)."
+        )
     return loss
+
+
+def with_extra(loss: torch.Tensor, extra: Any) -> torch.Tensor:
+    """Add what `extra_loss` has returned: None, a number, or a tensor with one value."""
+    if extra is None:
+        return loss
+    return loss + (extra if isinstance(extra, int | float) else checked_loss(extra))
+
+
+def adjust_gradients(strategy: Penalty, step: Step) -> None:
+    """Call the hook, and refuse gradients that it returns, since they would be dropped."""
+    returned: Any = strategy.adjust_gradients(step)  # type: ignore[func-returns-value]
+    if isinstance(returned, dict):
+        raise InputError(
+            "adjust_gradients returned a dict, which nothing would use. Write into each "
+            "weight.grad of step.context.parameters, and return nothing."
+        )
 
 
 def only(logits: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 
 from cltoolkit.base.errors import InputError
-from cltoolkit.models.heads import CosineHead
+from cltoolkit.models import CosineHead
 from cltoolkit.strategies.distilling import checked_temperature, weighed_by_classes
 from cltoolkit.strategies.exemplars import BUFFER_SIZE, ExemplarReplay
-from cltoolkit.strategies.needs import classifier_of
 from cltoolkit.strategies.rows import Context
 from cltoolkit.strategies.step import Step
+from cltoolkit.strategies.tools import classifier_of
 
 
 class WA(ExemplarReplay):
@@ -19,6 +19,8 @@ class WA(ExemplarReplay):
     Zhao et al. 2020, "Maintaining Discrimination and Fairness in Class Incremental Learning". As in
     PyCIL, and unlike in the paper, the head's weights are not clipped at zero.
     """
+
+    takes_features = True
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """The trainer: the loop, evaluation, checkpoints, preemption and logging."""
 
-from cltoolkit.training.results import Results
+from cltoolkit.training.eval.results import Results
 from cltoolkit.training.trainer import Trainer
 
 __all__ = ["Results", "Trainer"]

@@ -1,85 +1,110 @@
-"""Calls the strategy's and the callbacks' hooks: seeded, and with the model watched for changes."""
+"""Call the strategy's and the callbacks' hooks: seeded, and with the model watched for changes."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
+from cltoolkit.checkpointing.callbacks import CallbackState
 from cltoolkit.checkpointing.modules import Tracker, not_restorable
-from cltoolkit.checkpointing.owners import Owners
 from cltoolkit.data.user_code.seeding import seed_generators
-from cltoolkit.strategies.base import Callback, members, overrides
+from cltoolkit.strategies.base import Callback, adapt_model, members, overrides
 from cltoolkit.strategies.phase import Phase
-from cltoolkit.strategies.step import Step
-from cltoolkit.training.context import TrainingContext
-from cltoolkit.training.learner import Learner
+from cltoolkit.strategies.rows import Context
+from cltoolkit.training.hook_pairs import HookPairs
+from cltoolkit.training.long_hooks import LongHooks
+from cltoolkit.training.optim.learner import Learner
 from cltoolkit.training.position import Position
 from cltoolkit.training.setup import Setup
 
 
 def seed_torch(key: int, device: torch.device) -> None:
-    """On the CPU and on this rank's device. `torch.manual_seed` is far slower."""
+    """Seed the CPU and this rank's device. `torch.manual_seed` is far slower."""
     torch.default_generator.manual_seed(key)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(key)
 
 
 class Hooks:
+    """It calls all but those of a step, which `Steps` calls."""
+
     def __init__(
         self,
         setup: Setup,
-        context: TrainingContext,
-        learner: Learner,
+        context: Context,
         position: Position,
+        learner: Learner,
         tracker: Tracker,
-        owners: Owners,
+        callbacks: CallbackState,
+        pairs: HookPairs,
+        long_hooks: LongHooks,
         is_saved: bool,
     ) -> None:
         self.adapts = overrides(setup.strategy, "adapt_model")
         self._strategy = setup.strategy
+        self._owners = setup.owners
         self._seed = setup.seed
         self._context = context
-        self._learner = learner
         self._position = position
+        self._learner = learner
         self._tracker = tracker
-        self._owners = owners
+        self._callbacks = callbacks
+        self._pairs = pairs
+        self._long_hooks = long_hooks
         self._is_saved = is_saved
-        self._everyone = setup.strategy, *setup.callbacks
 
-    def _with(self, name: str) -> list[Callback]:
-        return [owner for owner in self._everyone if overrides(owner, name)]
+    def owners_of(self, name: str) -> list[Callback]:
+        """Return those that have this hook."""
+        return [owner for owner in self._owners if overrides(owner, name)]
+
+    @property
+    def hear_evaluations(self) -> bool:
+        return bool(self.owners_of("begin_evaluation") or self.owners_of("end_evaluation"))
 
     def seed(self, *occasion: int | str) -> None:
-        """A hook draws the same random numbers on all ranks, and after a resume."""
+        """Let a hook draw the same random numbers on all ranks, and after a resume."""
         key = key_of(occasion[0], self._seed, self._context.experience.index, *occasion[1:])
         seed_generators(key)
         seed_torch(key, self._learner.device)
 
     def begin_experience(self) -> None:
-        if not (self.adapts or self._with("begin_experience")):
+        owners = self.owners_of("begin_experience")
+        if not (self.adapts or owners):
             return
-        with self._learner.changing("begin_experience"):
+        index = self._context.experience.index
+        with self._changing("begin_experience"):
             if self.adapts:
-                self._owners.note_numbers(self._context.experience.index)
+                self._callbacks.note_numbers(index)
                 self.adapt_model()
             self.seed("begin")
-            self._call("begin_experience")
-            self._context.grow_heads()  # the hooks may have made new ones
+            self._call("begin_experience", owners)
+            self._learner.grow_heads(index)  # the hooks may have made new ones
+
+    def join_experience(self, callbacks: Sequence[Callback]) -> None:
+        """Begin the present experience for callbacks that were added after it had begun."""
+        with self._learner.changing("begin_experience"):
+            self.seed("begin")
+            self._call("begin_experience", callbacks)
 
     def adapt_model(self) -> None:
         self.seed("adapt")
-        with self._tracker.adapting(), self._owners.adapting():
-            self._strategy.adapt_model(self._context)
-        self._context.grow_heads()
+        with self._tracker.adapting(), self._callbacks.adapting():
+            adapt_model(self._strategy, self._context)
+        self._learner.grow_heads(self._context.experience.index)
         self._learner.place()
 
     def training_phase(self) -> Phase | None:
         number = self._position.phase
-        if number and not overrides(self._strategy, "training_phase"):
-            return None
+        if not overrides(self._strategy, "training_phase"):
+            return None if number else self._phase(number)
+        self._long_hooks.checkpoint_before(name := f"training_phase {number}")
+        with self._long_hooks.stoppable(name):
+            return self._phase(number)
+
+    def _phase(self, number: int) -> Phase | None:
         self.seed("groups", *([number] if number else []))
         phase = self._strategy.training_phase(self._context, number)
         if phase is not None and not isinstance(phase, Phase):
@@ -89,53 +114,60 @@ class Hooks:
             )
         return phase
 
-    def train_step(self, step: Step) -> None:
-        invariant = self._context.invariant
-        with (
-            self._learner.special_layers.adjusted(),
-            nullcontext() if invariant is None else invariant.step(),
-        ):
-            self._strategy.train_step(step)
-
-    def after_step(self, step: Step) -> None:
-        for owner in self._everyone:
-            owner.after_step(step)
+    def checkpoint_before(self, name: str) -> None:
+        """Save first if these hooks may be long. Call it where a resume would call them again."""
+        if self.owners_of(name):
+            self._long_hooks.checkpoint_before(name)
 
     def end_epoch(self) -> None:
+        self.checkpoint_before("end_epoch")
         self._run("end_epoch", ("epoch", self._position.phase, self._position.epoch))
 
     def end_phase(self) -> None:
+        self.checkpoint_before("end_phase")
         self._run("end_phase", ("phase", self._position.phase))
 
     def end_experience(self) -> None:
         self._run("end_experience", ("end",))
 
     def begin_evaluation(self) -> None:
-        self._run("begin_evaluation", ("evaluation", self._position.step))
+        name = "begin_evaluation"
+        self.checkpoint_before(name)
+        if owners := self.owners_of(name):
+            self.seed("evaluation", self._position.step)
+            with self._changing(name):
+                self._call(name, self._pairs.beginning(owners))
 
-    def end_evaluation(self, figures: dict[str, float]) -> None:
-        self._run("end_evaluation", ("evaluated", self._position.step), dict(figures))
-        self._context.pairs.clear()
+    def resume_evaluation(self) -> None:
+        self._pairs.take_as_begun()
 
-    def _run(self, name: str, occasion: tuple[int | str, ...], *arguments: Any) -> None:
-        if self._with(name):
+    def end_evaluation(self, metrics: dict[str, float]) -> None:
+        name = "end_evaluation"
+        if owners := self.owners_of(name):
+            self.seed("evaluated", self._position.step)
+            with self._changing(name):
+                self._call(name, self._pairs.ending(owners), dict(metrics))
+        self._pairs.clear()
+
+    def _run(self, name: str, occasion: tuple[int | str, ...]) -> None:
+        if owners := self.owners_of(name):
             self.seed(*occasion)
-            with self._learner.changing(name):
-                self._call(name, *arguments)
+            with self._changing(name):
+                self._call(name, owners)
 
-    def _call(self, name: str, *arguments: Any) -> None:
-        owners: Iterable[Callback] = self._with(name)
-        if name == "begin_evaluation":
-            owners = self._context.pairs.beginning(owners)
-        elif name == "end_evaluation":
-            owners = self._context.pairs.ending(owners)
+    @contextmanager
+    def _changing(self, name: str) -> Iterator[None]:
+        with self._learner.changing(name), self._long_hooks.stoppable(name):
+            yield
+
+    def _call(self, name: str, owners: Iterable[Callback], *arguments: Any) -> None:
         for owner in owners:
             with self._watching(owner):
                 getattr(owner, name)(self._context, *arguments)
 
     @contextmanager
     def _watching(self, owner: Callback) -> Iterator[None]:
-        """Our own strategies set nothing that a checkpoint cannot hold, so they are spared this."""
+        """Refuse a change that a checkpoint cannot hold. Our own strategies make none."""
         if all(type(member).__module__.startswith("cltoolkit.") for member in members(owner)):
             yield
             return

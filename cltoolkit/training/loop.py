@@ -1,141 +1,155 @@
 """The order of events in a run, and nothing else."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
-from cltoolkit import distributed
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.stopping import StopRequested
 from cltoolkit.benchmarks.stream import Experience
 from cltoolkit.data.user_code.seeding import seeded
-from cltoolkit.recording import preemption
 from cltoolkit.strategies.phase import Phase
-from cltoolkit.training.phases import Course, Phases
-from cltoolkit.training.position import Stop
-from cltoolkit.training.run import Run
-from cltoolkit.training.saving import Saver
-from cltoolkit.training.targets import require_a_head_for_each_task
+from cltoolkit.training.batches.buffers import Buffers
+from cltoolkit.training.batches.loading import Loading
+from cltoolkit.training.checkpointer import Checkpointer
+from cltoolkit.training.current import Current
+from cltoolkit.training.eval.evaluator import Evaluator
+from cltoolkit.training.experiences import Experiences
+from cltoolkit.training.hooks import Hooks
+from cltoolkit.training.monitor import Monitor
+from cltoolkit.training.optim.learner import Learner
+from cltoolkit.training.phases import Phases
+from cltoolkit.training.position import Position
+from cltoolkit.training.setup import Setup
+from cltoolkit.training.steps import ActivePhase, Steps
+from cltoolkit.training.stream import StreamItem
 
 
+@dataclass
 class Loop:
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self.position = run.position
-        self.hooks = run.hooks
-        self.evaluator = run.evaluator
-        self.monitor = run.monitor
-        self.saver = Saver(run)
-        self.phases = Phases(run, self.saver.pause)
+    setup: Setup
+    loading: Loading
+    experiences: Experiences
+    current: Current
+    position: Position
+    phases: Phases
+    steps: Steps
+    hooks: Hooks
+    learner: Learner
+    buffers: Buffers
+    evaluator: Evaluator
+    monitor: Monitor
+    checkpointer: Checkpointer
+    check_first_experience: Callable[[], None]
+    is_warm: bool = False
 
-    def train(self, stops: Iterable[Stop]) -> None:
+    def train(self) -> None:
         """Train to the end of the stream. A run that has resumed skips what it has done."""
         if self.position.experience < 0:
-            self.pack_test_sets()
+            with self.saving_if_stopped():
+                self.experiences.pack_tests_in_advance()
             with seeded(0):
-                self.evaluator.before_training(self.saver.pause)
-        for stop in self.saving_if_stopped(stops):
+                self.evaluator.before_training()
+        for item in self.remaining_experiences():
             with seeded(0):  # the stream's generator sees no trace of training
-                if self.position.experience < stop.experience.index:
-                    self.begin_experience(stop)
+                if self.position.experience < item.experience.index:
+                    self.begin_experience(item)
                 if self.position.stage == "train":
-                    self.train_experience(stop.experience)
-                if self.evaluator.is_due(stop.experience):
+                    self.train_experience(item.experience)
+                if self.evaluator.is_due(item.experience):
                     self.evaluate()
-            self.evaluator.pass_boundary(stop.experience)
+            self.evaluator.pass_boundary(item.experience)
             self.position.end_experience()
-            self.saver.pause(after_experience=True)
+            self.checkpointer.after_experience()
         self.finish()
 
-    def pack_test_sets(self) -> None:
-        """For those that are scored before the first experience."""
-        run = self.run
-        if run.journal.path is not None and (tests := self.evaluator.tests):
-            _, signal = preemption.stoppable(
-                lambda: run.open_stores(tests, run.for_evaluation, True)
-            )
-            (signal,) = distributed.start_maximum([signal])()
-            if signal:
-                preemption.forget_shared_signal()
-                self.saver.stop(signal)
+    def remaining_experiences(self) -> Iterator[StreamItem]:
+        with self.saving_if_stopped():
+            yield from self.experiences
 
-    def saving_if_stopped(self, stops: Iterable[Stop]) -> Iterator[Stop]:
-        """A signal may come while the next experience's data is packed."""
+    @contextmanager
+    def saving_if_stopped(self) -> Iterator[None]:
+        """Save for a signal that comes while data is packed."""
         try:
-            yield from stops
+            yield
         except StopRequested as request:
-            self.saver.stop(request.signal)
+            self.checkpointer.stop(request.signal)
 
-    def begin_experience(self, stop: Stop) -> None:
-        self.position.begin_experience(stop)
-        if self.run.setup.train.reset_optimizer:
-            self.run.learner.reset_optimizer()
-        self.run.context.grow_heads()
-        self.run.learner.follow()
-        self.run.buffers.begin(stop.experience)
+    def begin_experience(self, item: StreamItem) -> None:
+        self.position.begin_experience(item)
+        if self.setup.train.reset_optimizer:
+            self.learner.reset_optimizer()
+        self.learner.grow_heads(item.experience.index)
+        self.learner.follow()
+        self.buffers.begin(item.experience)
         with self.monitor.clock(running=True):
             self.hooks.begin_experience()
-        if stop.experience.index == 0:  # the hooks may have given the model its heads
-            require_a_head_for_each_task(self.run.benchmark, self.run.setup)
-            self.phases.check_batches(stop.experience)
-        self.saver.check_early()
+        if item.experience.index == 0:
+            self.check_first_experience()
+        self.checkpointer.check_early()
 
     def train_experience(self, experience: Experience) -> None:
-        self.phases.warm_up(experience)
+        if not self.is_warm:  # kernels are loaded before the clock runs
+            self.monitor.backend = self.loading.warm_up(experience.train)
+            self.is_warm = True
         with self.monitor.clock(running=True):
             while phase := self.hooks.training_phase():
                 self.train_phase(phase)
                 self.position.next_phase()
-            self.run.learner.require_same_weights()
-            self.run.learner.share_statistics()
-            with self.run.buffers.ending():
+            self.learner.require_same_weights()
+            self.learner.share_statistics()
+            self.hooks.checkpoint_before("end_experience")
+            with self.buffers.ending():
                 self.hooks.end_experience()
         self.position.end_training()
-        self.saver.check_early()
+        self.checkpointer.check_early()
 
     def train_phase(self, phase: Phase) -> None:
-        with self.run.context.in_phase(phase):
+        with self.phases.entered(phase):
             if phase.groups:
-                with self.phases.course(phase) as course:
-                    while self.position.epoch < course.epochs and not self.position.is_ending:
-                        self.train_epoch(course)
+                with self.phases.active(phase) as active:
+                    while self.position.epoch < active.epochs and not self.position.is_ending:
+                        self.train_epoch(active)
             self.hooks.end_phase()
 
-    def train_epoch(self, course: Course) -> None:
+    def train_epoch(self, phase: ActivePhase) -> None:
         self.evaluate_if_steps_are_due()
-        for step in course.steps():
-            self.hooks.train_step(step)
-            course.after_update()
-            self.hooks.after_step(step)
-            course.after_step()
+        for step in self.steps.of_epoch(phase):
+            self.steps.train(step)
+            phase.feed.offer(self.position)
+            self.steps.call_after_step(step)
+            self.steps.end()
             self.position.next_step()
-            if self.position.step % self.run.setup.train.log_every == 0:
+            if self.position.step % self.setup.train.log_every == 0:
                 self.monitor.log_training()
-            self.saver.pause(after_step=True)
+            self.checkpointer.after_step()
             self.evaluate_if_steps_are_due()
         if not self.position.is_ending:
             self.hooks.end_epoch()
-            course.after_epoch()
+            self.phases.after_epoch()
             self.position.next_epoch()
 
     def evaluate_if_steps_are_due(self) -> None:
         if self.evaluator.steps_are_due(self.position.step):
             self.monitor.log_training()
             with self.monitor.clock(running=False):
-                self.monitor.log(self.evaluator.anytime(self.saver.pause))
+                self.monitor.log(self.evaluator.anytime())
 
     def evaluate(self) -> None:
         self.monitor.log_training()
-        figures = self.evaluator.after(self.run.context.experience, self.saver.pause)
-        self.monitor.log(figures)
-        score = self.run.setup.score
-        self.monitor.announce(score, figures[f"{score}/mean"])
+        metrics = self.evaluator.after(self.current.experience)
+        self.monitor.log(metrics)
+        self.monitor.announce(self.setup.score, metrics[f"{self.setup.score}/mean"])
 
     def finish(self) -> None:
         if self.position.experience < 0:
             raise InputError(
                 "The stream has no experiences. If it is a generator, it may be used up."
             )
-        if self.evaluator.record.evaluated_after[-1:] != [self.position.experience]:
+        if not self.evaluator.has_evaluated(self.current.experience):
+            if self.hooks.hear_evaluations:  # an extension starts from before what they do
+                self.checkpointer.save(is_kept=True)
             with seeded(0):
                 self.evaluate()
-        if self.run.journal.path is not None:
-            self.saver.save(is_last=True)
+        self.checkpointer.save(waits=True)
+        self.loading.engine.stores.delete_transient()

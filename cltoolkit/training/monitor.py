@@ -1,4 +1,4 @@
-"""Measures training, and writes the rows of the log."""
+"""Measure training, and write the rows of the log."""
 
 import math
 import time
@@ -14,7 +14,7 @@ from cltoolkit.base.console import say
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.scores import shown_score
 from cltoolkit.benchmarks.stream import Stream
-from cltoolkit.recording.journal import Journal
+from cltoolkit.recording.metrics_logger import MetricsLogger
 from cltoolkit.recording.throughput import Interval, Meter, check_name, row_of
 from cltoolkit.training.position import Position
 
@@ -23,11 +23,11 @@ class Monitor:
     """Its clock runs only while this attempt trains, so downtime and evaluation count nowhere."""
 
     def __init__(
-        self, journal: Journal, position: Position, stream: Stream, device: torch.device
+        self, logger: MetricsLogger, position: Position, stream: Stream, device: torch.device
     ) -> None:
-        self.logged: dict[str, list[list[float]]] = {}  # users' figures, each as [step, value]
+        self.logged: dict[str, list[list[float]]] = {}  # users' metrics, each as [step, value]
         self.backend = ""
-        self._journal = journal
+        self._logger = logger
         self._position = position
         self._stream = stream
         self._meter = Meter(device)
@@ -63,9 +63,6 @@ class Monitor:
         self.read_clock()
         self._since = time.perf_counter() if running else None
 
-    def note_backend(self, name: str) -> None:
-        self.backend = name
-
     def begin_phase(self, steps: int) -> None:
         self._phase = self._position.phase
         self._phase_steps = steps
@@ -74,7 +71,7 @@ class Monitor:
         self._step = local_images, waited
 
     def count_tokens(self, count: torch.Tensor) -> None:
-        """The step's, over all ranks."""
+        """Add the step's tokens, over all ranks."""
         self._meter.add_tokens(count)
 
     def end_step(self, loss: torch.Tensor | None, rate: Any) -> None:
@@ -86,7 +83,7 @@ class Monitor:
         self._step = None
 
     def note(self, name: str, value: Any) -> None:
-        """A user's figure. Those of steps are averaged into the next training row."""
+        """Record a user's metric. Those of steps are averaged into the next training row."""
         check_name(name)
         number = value.detach() if isinstance(value, torch.Tensor) else value
         if getattr(number, "shape", ()) not in ((), (1,)) or not hasattr(number, "__float__"):
@@ -97,14 +94,14 @@ class Monitor:
             self._log_own({name: float(number)}, {})
 
     def log_training(self) -> None:
-        """A row for the steps since the last one. All ranks call this together."""
+        """Log a row for the steps since the last one. All ranks call this together."""
         steps = self._meter.steps
         if not steps:
             return
         step = self._position.step
         with self.clock(running=True):  # on a GPU, this waits for the queued steps
             own = self._meter.take(lambda: self.read_clock() - self._logged_at)
-            row = row_of([Interval(*each) for each in distributed.gather_numbers(own)])
+            row = row_of([Interval(*each) for each in distributed.all_gather_numbers(own)])
         self._logged_at = self._seconds
         loss = row["train/loss"]
         if loss is not None and not math.isfinite(loss):
@@ -116,12 +113,12 @@ class Monitor:
         unit = "tokens" if "throughput/tokens_per_second" in row else "images"
         self._speed = f", {row[f'throughput/{unit}_per_second']:,.0f} {unit}/s"
         note = self._speed[2:] if loss is None else f"loss {loss:.3f}{self._speed}"
-        self._journal.show(self._title(), self._position.phase_step, self._phase_steps, note)
+        self._logger.show(self._title(), self._position.phase_step, self._phase_steps, note)
 
     def _noted_means(self) -> dict[str, float]:
         own = {name: (sum(map(float, v)), len(v)) for name, v in self._noted.items()}
         self._noted.clear()
-        if not distributed.start_maximum([len(own)])()[0]:
+        if not distributed.all_reduce_max([len(own)])[0]:
             return {}
         ranks = distributed.gather(own)
         means = {}
@@ -130,18 +127,18 @@ class Monitor:
             means[name] = sum(totals) / sum(counts)
         return means
 
-    def _log_own(self, figures: dict[str, float], row: dict[str, Any]) -> None:
-        for name, value in figures.items():
+    def _log_own(self, metrics: dict[str, float], row: dict[str, Any]) -> None:
+        for name, value in metrics.items():
             self.logged.setdefault(name, []).append([self._position.step, value])
-        self.log(row | figures)
+        self.log(row | metrics)
 
-    def log(self, figures: dict[str, Any]) -> None:
+    def log(self, metrics: dict[str, Any]) -> None:
         place = {
             "step": self._position.step,
             "experience": self._position.experience,
             "experiences": self._stream.length,
         }
-        self._journal.log(place | figures)
+        self._logger.log(place | metrics)
 
     def announce(self, score: str, value: float) -> None:
         shown = f"{score} {shown_score(score, value)}"
@@ -160,4 +157,7 @@ class Monitor:
 
 
 def diverged(what: str) -> InputError:
-    return InputError(f"{what}. Lower optimizer.lr, or set train.clip_norm, and check the data.")
+    return InputError(
+        f"{what}. Lower optimizer.lr, or set train.clip_norm, and check the data. "
+        "To do so from the last checkpoint, pass its run folder as start_from (--from)."
+    )

@@ -1,19 +1,11 @@
-"""A run's place in its stream, and walking there in step with the other ranks."""
+"""Track how far a run is."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
-from functools import partial
-from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
-from cltoolkit import distributed
-from cltoolkit.base import heartbeat
+from cltoolkit.base import run_files
 from cltoolkit.base.errors import InputError
-from cltoolkit.base.keys import key_of
-from cltoolkit.base.stopping import StopRequested
-from cltoolkit.benchmarks.stream import Experience, Stream
-from cltoolkit.data.dataset import Dataset
-from cltoolkit.recording import preemption
+from cltoolkit.training.stream import StreamItem
 
 MAX_PHASES = 1000
 
@@ -33,30 +25,45 @@ class Position:
     legacy_data: int | None = None  # in its place, until a run of 0.1 has been checked by it
     legacy_nested: int | None = None  # 0.1's second key. Format 1 and results.json have none
     plan: int | None = None  # a key of the phase that is under way
+    order: int | None = None  # a key of the order in which that phase takes its first group
+    first_step: int = -1  # of this experience
 
-    def begin_experience(self, stop: "Stop") -> None:
-        self.experience = stop.experience.index
+    @property
+    def checkpoint_name(self) -> str:
+        is_stepless = self.step == self.first_step
+        return run_files.checkpoint_name(self.step, self.experience if is_stepless else None)
+
+    def begin_experience(self, item: StreamItem) -> None:
+        self.experience = item.experience.index
         self.stage = "train"
         self.phase = 0
-        self._take_contents(stop)
+        self.first_step = self.step
+        self._take_contents(item)
 
-    def has_data_of(self, stop: "Stop") -> bool:
+    def has_data_of(self, item: StreamItem) -> bool:
         if self.legacy_data is None:
-            return stop.contents == self.contents
-        data, nested = stop.legacy_keys
+            return item.contents == self.contents
+        data, nested = item.legacy_keys
         return data == self.legacy_data and self.legacy_nested in (None, nested)
 
-    def take_keys_of(self, stop: "Stop") -> None:
-        """From here on, a run of 0.1 knows its data as a new run does."""
-        if self.legacy_data is not None and stop.experience.validation is not None:
-            self.plan = None
-        self._take_contents(stop)
+    def take_keys_of(self, item: StreamItem) -> None:
+        """Know the data by its present keys, after an accepted change or an upgrade."""
+        if self.legacy_data is not None and item.experience.validation is not None:
+            self.forget_plan()  # 0.1 had another key for the validation data
+        self._take_contents(item)
 
-    def _take_contents(self, stop: "Stop") -> None:
-        self.contents = stop.contents
+    def _take_contents(self, item: StreamItem) -> None:
+        self.contents = item.contents
         self.legacy_data = self.legacy_nested = None
 
-    def begin_phase(self, plan: int) -> None:
+    def forget_plan(self) -> None:
+        """Let the phase that is under way go on with other groups, epochs or data."""
+        self.plan = None
+
+    def begin_phase(self, plan: int, order: int | None, epoch_steps: int) -> None:
+        """Enter a phase, or the rest of one. `order` is None if a count of steps bounds it."""
+        if self.plan is None and self.phase_step:
+            self._fit_to(order, max(epoch_steps, 1))
         if self.plan not in (None, plan):
             raise InputError(
                 f"Phase {self.phase} of experience {self.experience} does not have the groups, "
@@ -64,6 +71,14 @@ class Position:
                 "groups and training_phase depend only on the context and on saved attributes."
             )
         self.plan = plan
+        self.order = order
+
+    def _fit_to(self, order: int | None, epoch_steps: int) -> None:
+        """Keep the step in a phase that has changed. If its order has, begin the epoch again."""
+        if None not in (order, self.order) and order != self.order:
+            self.phase_step = self.epoch * epoch_steps
+        elif not 0 <= self.phase_step - self.epoch * epoch_steps <= epoch_steps:
+            self.epoch = self.phase_step // epoch_steps
 
     def next_step(self) -> None:
         self.step += 1
@@ -80,7 +95,7 @@ class Position:
         self.epoch = 0
         self.phase_step = 0
         self.is_ending = False
-        self.plan = None
+        self.plan = self.order = None
         if self.phase > MAX_PHASES:
             raise InputError(
                 f"An experience has had {MAX_PHASES} phases, which is the limit. Let "
@@ -98,65 +113,3 @@ class Position:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-
-
-class Stop(NamedTuple):
-    """An experience on the way through a stream."""
-
-    experience: Experience
-    contents: int  # a key of all data up to it
-    legacy_keys: tuple[int, int]  # those that 0.1 had for that, if they were asked for
-    new_test: Dataset | None  # its test set, if no earlier experience had that one
-
-
-def walk(
-    stream: Stream,
-    prepare: Callable[[Experience], None] = lambda experience: None,
-    can_stop: bool = False,
-    legacy_until: int = -1,
-) -> Iterator[Stop]:
-    """Yield each experience of the stream, once `prepare` has seen it and all ranks agree on it.
-
-    Raises StopRequested on all ranks if a signal has cut that short, where it `can_stop`.
-    """
-    contents = legacy_data = nested = 0
-    tests: set[Dataset] = set()
-    experiences = iter(stream)
-
-    def arrive_at(experience: Experience | None) -> Stop | None:
-        nonlocal contents, legacy_data, nested
-        if experience is None:
-            return None
-        prepare(experience)
-        new_test = None if experience.test in tests else experience.test
-        parts = [experience.train] if new_test is None else [experience.train, new_test]
-        tests.update(parts[1:])
-        contents = key_of(contents, *(part.fingerprint() for part in parts))
-        if experience.index <= legacy_until:
-            legacy_data = key_of(legacy_data, *(part.legacy_fingerprint() for part in parts))
-            nested = key_of(nested, *(part.legacy_nested_fingerprint() for part in parts))
-        return Stop(experience, contents, (legacy_data, nested), new_test)
-
-    def next_stop() -> tuple[Stop | None, int]:
-        if not can_stop:
-            return arrive_at(next(experiences, None)), 0
-        if distributed.has_peers():  # no rank may leave a collective in the user's stream
-            return preemption.stoppable(partial(arrive_at, next(experiences, None)))
-        return preemption.stoppable(lambda: arrive_at(next(experiences, None)))
-
-    for index in count():
-        stop, signal = next_stop()
-        key = 0 if stop is None else stop.contents
-        highest, lowest, signal = distributed.start_maximum([key, -key, signal])()
-        if signal:
-            preemption.forget_shared_signal()
-            raise StopRequested(signal)
-        if highest != -lowest:
-            raise InputError(
-                f"The ranks disagree about experience {index}: their data differs, or the "
-                "stream ends on only some. Seed the stream the same on all ranks."
-            )
-        if stop is None:
-            return
-        heartbeat.beat()
-        yield stop

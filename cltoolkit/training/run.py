@@ -1,211 +1,224 @@
-"""The parts of one attempt at a run, put together. Each knows only those made before it."""
+"""Construct the parts of one attempt at a run. Each is given those that it uses."""
 
-import os
-from collections.abc import Iterator, Sequence
-from statistics import fmean
-from typing import Any
-from weakref import WeakSet
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import partial
+from typing import NamedTuple
 
-import torch
-
-from cltoolkit import distributed
-from cltoolkit.augment.pipelines import Pipelines
-from cltoolkit.base.console import say
-from cltoolkit.base.errors import Interrupted
-from cltoolkit.base.keys import key_of
 from cltoolkit.benchmarks.benchmark import Benchmark
-from cltoolkit.benchmarks.stream import Experience
+from cltoolkit.checkpointing.callbacks import CallbackState, RestoreContext
+from cltoolkit.checkpointing.module_state import ModuleState
 from cltoolkit.checkpointing.modules import Tracker
-from cltoolkit.checkpointing.owners import Owners, Surroundings
-from cltoolkit.data.dataset import Dataset
-from cltoolkit.data.source import Source
-from cltoolkit.loading.engine import Engine
+from cltoolkit.checkpointing.state import TrainState
+from cltoolkit.parallel.base import Parallelism
 from cltoolkit.parallel.invariant import Invariant
-from cltoolkit.recording import preemption
-from cltoolkit.recording.journal import Journal
-from cltoolkit.training import optimizers
-from cltoolkit.training.buffers import Buffers
+from cltoolkit.recording.metrics_logger import MetricsLogger
+from cltoolkit.training.batches.buffers import Buffers
+from cltoolkit.training.batches.feeds import Feeds
+from cltoolkit.training.batches.loading import loading_for
+from cltoolkit.training.checkpointer import Checkpointer
+from cltoolkit.training.checks.first_experience import check_first_experience
+from cltoolkit.training.checks.torch_errors import errors_explained
+from cltoolkit.training.checks.unoptimized import UnoptimizedParameterCheck, is_users_step
 from cltoolkit.training.context import TrainingContext
-from cltoolkit.training.evaluation import Evaluator
+from cltoolkit.training.current import Current
+from cltoolkit.training.eval.cached_passes import CachedPasses
+from cltoolkit.training.eval.evaluator import Evaluator
+from cltoolkit.training.eval.held_out import HeldOutSets
+from cltoolkit.training.eval.history import EvaluationHistory
+from cltoolkit.training.eval.passes import Passes
+from cltoolkit.training.eval.scorer import Scorer
+from cltoolkit.training.eval.summary import Summary
+from cltoolkit.training.experiences import Experiences
+from cltoolkit.training.hook_pairs import HookPairs
 from cltoolkit.training.hooks import Hooks
-from cltoolkit.training.learner import Learner
+from cltoolkit.training.inference import Inference
+from cltoolkit.training.labels import SeenLabels
+from cltoolkit.training.long_hooks import LongHooks
+from cltoolkit.training.loop import Loop
 from cltoolkit.training.monitor import Monitor
-from cltoolkit.training.passes import Passes
-from cltoolkit.training.position import Position, Stop, walk
-from cltoolkit.training.results import Matrix, Results, figures_of
-from cltoolkit.training.schedules import Schedules
+from cltoolkit.training.optim.learner import Learner
+from cltoolkit.training.optim.schedules import Schedules
+from cltoolkit.training.optim.updates import Updates
+from cltoolkit.training.phases import Phases
+from cltoolkit.training.position import Position
+from cltoolkit.training.restorer import Restorer
+from cltoolkit.training.runner import ModelRunner
 from cltoolkit.training.setup import Setup
-from cltoolkit.training.strays import Strays, own_optimizers
-from cltoolkit.training.targets import check_data
-from cltoolkit.training.updates import Updates
+from cltoolkit.training.steps import Steps
+from cltoolkit.training.storage import Storage
+from cltoolkit.training.torch_settings import torch_settings
 
 
-class Run:
-    def __init__(
-        self,
-        setup: Setup,
-        benchmark: Benchmark,
-        journal: Journal,
-        engine: Engine,
-        device: torch.device,
-        has_earlier_defaults: bool,
-    ) -> None:
-        self.setup = setup
-        self.has_earlier_defaults = has_earlier_defaults
-        self.benchmark = benchmark
-        self.journal = journal
-        self.engine = engine
-        self.everyone = [setup.strategy, *setup.callbacks]
-        self.position = Position()
-        self.monitor = Monitor(journal, self.position, benchmark.stream, device)
+class Run(NamedTuple):
+    """The parts that an attempt drives. No part is given this."""
 
-        self.learner = Learner(setup.model, setup.optimizer, setup.train, device)
-        self.invariant = None
-        if setup.train.world_invariant:
-            self.invariant = Invariant(self.learner.trained, device)
-        self.updates = Updates(self.learner, self.invariant, self.monitor.forward_timer)
-        self.schedules = Schedules(setup.optimizer)
-        self.strays = Strays(self.everyone, self.learner)
-
-        trained = self.learner.trained
-        self.saved_step = 0  # of the newest checkpoint
-        self.for_training = setup.pipelines(benchmark.transform)
-        self.for_evaluation = setup.pipelines(benchmark.eval_transform)
-        self._opened: dict[bool, WeakSet[Source]] = {False: WeakSet(), True: WeakSet()}
-        self.passes = Passes(trained, engine, self.for_evaluation, setup.evaluation_rows)
-        self.context = TrainingContext(
-            setup,
-            benchmark,
-            self.learner,
-            self.updates,
-            self.passes,
-            self.position,
-            self.monitor,
-            self._stop_unsaved,
-        )
-        self.buffers = Buffers(
-            setup.strategy,
-            setup.callbacks,
-            setup.seed,
-            engine.stores.copy,
-            benchmark.stream.keep_past,
-        )
-
-        self.tracker = Tracker(trained)
-        around = Surroundings(
-            trained, setup.optimizer, self.tracker, self.context.frozen_model, device
-        )
-        self.owners = Owners(self.everyone, around)
-        is_saved = journal.path is not None
-        self.hooks = Hooks(
-            setup, self.context, self.learner, self.position, self.tracker, self.owners, is_saved
-        )
-        self.evaluator = Evaluator(setup, benchmark, self.context, self.hooks)
-        for test in self.evaluator.tests:  # these are scored before the first experience
-            check_data(test, setup)
-
-    def stops(self, saved: Position | None = None) -> Iterator[Stop]:
-        """Enter each experience in turn. `saved` is where a resumed run stands."""
-        saved = saved or Position()
-        self.saved_step = saved.step
-        first_to_train = saved.experience + (saved.stage == "done")
-        legacy_until = -1 if saved.legacy_data is None else saved.experience
-
-        def prepare(experience: Experience) -> None:
-            if experience.index >= first_to_train:
-                self.open_stores([experience.train], self.for_training, evaluation=False)
-                held_out = [experience.test, experience.validation]
-                self.open_stores(held_out, self.for_evaluation, evaluation=True)
-
-        can_stop = self.journal.path is not None
-        for stop in walk(self.benchmark.stream, prepare, can_stop, legacy_until):
-            for images in stop.experience.train, stop.new_test:
-                check_data(images, self.setup)
-            self.evaluator.meet(stop)
-            self.engine.stores.delete_dropped()
-            self.engine.workers.expect(stop.experience.test or stop.experience.train)
-            self.context.enter(stop.experience)
-            yield stop
-
-    def open_stores(
-        self, datasets: Sequence[Dataset | None], pipelines: Pipelines, evaluation: bool
-    ) -> None:
-        """Pack between experiences, where a signal finds a run that can be saved."""
-        opened = self._opened[evaluation]
-        for dataset in filter(None, datasets):
-            if not all(source in opened for source in dataset.sources):
-                used = dataset.compact()
-                self.engine.prepare(used, pipelines, evaluation)
-                opened.update(used.sources)
-
-    def _stop_unsaved(self) -> None:
-        """For long work inside a hook, where no checkpoint can be written."""
-        if self.journal.path is not None and (number := preemption.agreed()):
-            say(f"Stopped. Run the same command again to go on from step {self.saved_step}.")
-            raise Interrupted(number, self.saved_step)
-
-    def is_stepped_by_user(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether this is a step that a hook takes, on weights that all ranks share."""
-        if optimizer is self.setup.optimizer or self.updates.is_updating:
-            return not self.updates.is_updating
-        if optimizer in own_optimizers(self.everyone, self.learner):
-            return True
-        return not set(optimizers.members(optimizer)).isdisjoint(self.learner.trained.parameters())
-
-    def results(self, resumed_from_step: int) -> Results:
-        record = self.evaluator.record
-        score = self.setup.score
-        anytime = fmean(record.anytime) if record.anytime else None
-        is_accuracy = score == "accuracy"
-        return Results(
-            **self._figures(record.matrix, record.seen, record.untrained),
-            anytime_score=anytime,
-            anytime_accuracy=anytime if is_accuracy else None,
-            validation_accuracy=record.validation if is_accuracy else [],
-            metrics=record.metrics if is_accuracy else {score: record.matrix} | record.metrics,
-            logged={name: list(values) for name, values in self.monitor.logged.items()},
-            evaluated_after=record.evaluated_after,
-            seen=record.seen,
-            classes_seen=self.evaluator.classes_seen(record.evaluated_after),
-            experiences=self.position.experience + 1,
-            steps=self.position.step,
-            train_seconds=self.monitor.read_clock(),
-            world_size=distributed.world_size(),
-            backend=self.monitor.backend,
-            resumed_from_step=resumed_from_step,
-        )
-
-    def _figures(
-        self, matrix: Matrix, seen: list[int], untrained: list[float] | None = None
-    ) -> dict[str, Any]:
-        sizes = [len(test) for test in self.evaluator.tests]
-        score = self.setup.score
-        higher_is_better = self.setup.metrics[score].higher_is_better
-        return figures_of(score, higher_is_better, matrix, seen, sizes, untrained)
-
-    def saved_results(self, saved: dict[str, Any]) -> Results:
-        """A finished run's. An earlier release's gain the figures that follow from theirs."""
-        matrix = saved["accuracy_matrix"] or saved["metrics"][saved["score"]]
-        derived = self._figures(matrix, saved["seen"])
-        derived["anytime_score"] = saved.get("anytime_score", saved["anytime_accuracy"])
-        del derived["forward_transfer"]
-        derived["classes_seen"] = self.evaluator.classes_seen(saved["evaluated_after"])
-        known = {name: saved[name] for name in Results.__dataclass_fields__ if name in saved}
-        return Results(**known | derived)
+    loop: Loop
+    restorer: Restorer
+    state: TrainState
+    position: Position
+    experiences: Experiences
+    checkpointer: Checkpointer
+    summary: Summary
+    inference: Inference
+    running: Callable[[], AbstractContextManager[None]]  # around any use of the others
 
 
-def engine_for(
-    setup: Setup, benchmark: Benchmark, journal: Journal, device: torch.device
-) -> Engine:
-    options = benchmark.loader_options(setup.loader)
-    engine = Engine(
-        options,
-        device,
-        channels_last=setup.train.channels_last,
-        beside_model=True,
-        ffcv=benchmark.ffcv,
+def build_run(
+    setup: Setup,
+    benchmark: Benchmark,
+    parallelism: Parallelism,
+    storage: Storage,
+    logger: MetricsLogger,
+    untrained_weights: str | None,
+    has_earlier_defaults: bool,
+) -> Run:
+    device = parallelism.device
+    stream = benchmark.stream
+    is_saved = storage.path is not None
+
+    # Where the run is, and its data
+    position = Position()
+    current = Current()
+    labels = SeenLabels(setup.targets, device)
+    tests = HeldOutSets(setup, benchmark)
+    loading = loading_for(setup, benchmark, storage.path, device)
+    engine = loading.engine
+    experiences = Experiences(setup, stream, loading, current, labels, tests, can_stop=is_saved)
+    buffers = Buffers(
+        setup.strategy, setup.callbacks, setup.seed, engine.stores.copy, stream.keep_past
     )
-    if not benchmark.stream.keep_past:
-        name = distributed.on_first(lambda: key_of(str(journal.path or os.urandom(8))))
-        engine.stores.begin_transient(f"{name:016x}")
-    return engine
+    feeds = Feeds(setup, benchmark, loading.for_training, buffers, has_earlier_defaults)
+    monitor = Monitor(logger, position, stream, device)
+
+    # The model and its optimizer
+    learner = Learner(setup.model, setup.optimizer, setup.train, parallelism, labels, setup.seed)
+    trained = learner.trained
+    invariant = Invariant(trained, device) if setup.train.world_invariant else None
+    updates = Updates(learner, invariant, monitor.forward_timer)
+    schedules = Schedules(setup.optimizer)
+    unoptimized = UnoptimizedParameterCheck(setup.owners, learner)
+    runner = ModelRunner(setup.objective, learner, updates, labels)
+    plain_passes = Passes(trained, runner, loading, setup.evaluation_rows)
+
+    # Checkpoints
+    tracker = Tracker(trained)
+    callbacks = CallbackState(
+        setup.owners, RestoreContext(trained, setup.optimizer, tracker, runner.frozen_model, device)
+    )
+    history = EvaluationHistory()
+    state = TrainState(
+        {
+            "modules": ModuleState(trained, tracker, device, plain_passes.as_in_training),
+            "optimizer": learner,
+            "scaler": updates,
+            "schedule": schedules,
+            "owners": callbacks,
+            "seen": labels,
+            "position": position,
+            "evaluations": history,
+            "monitor": monitor,
+        }
+    )
+    checkpointer = Checkpointer(
+        setup.checkpoint, storage, state, position, learner, callbacks, monitor
+    )
+    long_hooks = LongHooks(checkpointer)
+    maybe_checkpoint = checkpointer.maybe_checkpoint
+    poll = long_hooks.poll
+
+    # Users' code, and what it is offered
+    passes = CachedPasses(setup, benchmark, plain_passes)
+    pairs = HookPairs(setup.owners)
+    scorer = Scorer(setup, benchmark, learner, passes, pairs)
+    context = TrainingContext(
+        setup,
+        stream,
+        current,
+        position,
+        labels,
+        learner,
+        updates,
+        runner,
+        passes,
+        scorer,
+        monitor,
+        poll,
+    )
+    hooks = Hooks(
+        setup, context, position, learner, tracker, callbacks, pairs, long_hooks, is_saved
+    )
+
+    # The loop
+    evaluator = Evaluator(
+        setup, tests, history, scorer, context, hooks, maybe_checkpoint, untrained_weights
+    )
+    phases = Phases(
+        setup,
+        feeds,
+        current,
+        position,
+        labels,
+        context,
+        runner,
+        learner,
+        updates,
+        schedules,
+        unoptimized,
+        passes,
+        scorer,
+        monitor,
+        maybe_checkpoint,
+        poll,
+        has_earlier_defaults,
+    )
+    steps = Steps(
+        setup, engine, position, context, runner, learner, updates, schedules, unoptimized, monitor
+    )
+    check = partial(check_first_experience, setup, benchmark, loading, context, runner)
+    loop = Loop(
+        setup,
+        loading,
+        experiences,
+        current,
+        position,
+        phases,
+        steps,
+        hooks,
+        learner,
+        buffers,
+        evaluator,
+        monitor,
+        checkpointer,
+        check,
+    )
+    restorer = Restorer(
+        state,
+        experiences,
+        position,
+        history,
+        callbacks,
+        buffers,
+        learner,
+        schedules,
+        hooks,
+        evaluator,
+        checkpointer,
+        poll,
+    )
+
+    @contextmanager
+    def running() -> Iterator[None]:
+        with (
+            closing(engine),
+            torch_settings(engine.tuning.torch_threads, setup.train),
+            errors_explained(unoptimized),
+            parallelism.running(partial(is_users_step, setup.owners, learner, updates)),
+        ):
+            yield
+
+    summary = Summary(setup, tests, history, position, monitor)
+    inference = Inference(scorer, tests, context, hooks, position)
+    return Run(
+        loop, restorer, state, position, experiences, checkpointer, summary, inference, running
+    )

@@ -19,7 +19,8 @@ from cltoolkit.data import digests
 from cltoolkit.data.formats import image_files
 from cltoolkit.data.store import packing
 from cltoolkit.launchers.processes import on_ranks
-from cltoolkit.training import features
+from cltoolkit.training import long_hooks
+from cltoolkit.training.eval import feature_cache
 from tests import toys
 from tests.loading.samples import folder_of, noise
 from tests.loading.test_torch_backend import Made
@@ -211,7 +212,8 @@ def test_a_signal_to_one_rank_stops_all_while_a_later_experience_is_packed(tmp_p
 def test_caching_features_stops_at_a_signal_and_goes_on_from_there(tmp_path, monkeypatch, strategy):
     images = cl.data.from_arrays(noise(200, 8, 8), np.arange(200) % 2)
     benchmark = cl.benchmarks.class_incremental(images, images.subset(range(4)), 1)
-    monkeypatch.setattr(features, "PART_SECONDS", -1)
+    monkeypatch.setattr(feature_cache, "PART_SECONDS", -1)
+    monkeypatch.setattr(long_hooks, "MAX_GRACE_SECONDS", 0)
     forward = torch.nn.Flatten.forward
     monkeypatch.setattr(torch.nn.Flatten, "forward", signalling(forward, 10, calls := []))
 

@@ -36,10 +36,8 @@ def test_a_store_is_the_same_data_as_the_files_that_are_gone(tmp_path, cache, ba
 
 def test_a_run_that_began_on_the_files_ends_the_same_from_the_store(tmp_path, cache):
     class Stopping(cl.strategies.Naive):
-        stops = False
-
         def begin_experience(self, context):
-            if self.stops and context.experience.index == 1:
+            if (tmp_path / "stop").exists() and context.experience.index == 1:
                 raise TimeoutError
 
     def train(images, output):
@@ -53,10 +51,10 @@ def test_a_run_that_began_on_the_files_ends_the_same_from_the_store(tmp_path, ca
 
     files = cl.data.image_folder(write_folders(tmp_path / "photos", jpegs(6)))
     expected = train(files, tmp_path / "unbroken")
-    Stopping.stops = True
+    (tmp_path / "stop").touch()
     with pytest.raises(TimeoutError):
         train(files, tmp_path / "run")
-    Stopping.stops = False
+    (tmp_path / "stop").unlink()
     assert list((tmp_path / "run" / "checkpoints").iterdir())
     shutil.rmtree(tmp_path / "photos")
     found = train(cl.data.from_store(next(cache.glob("stores/*"))), tmp_path / "run")

@@ -256,7 +256,7 @@ def test_a_submit_lists_the_data_and_downloads_none(url, proxy, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     configs = tar_config(tmp_path, f"{url}/tar"), corpora_config(tmp_path, f"{url}/tokens")
     for config in configs:
-        _, planned = runs.of_config(config, ["model.name=transformers/none"], {}, None)
+        _, planned = runs.of_config(config, ["model.name=transformers/none"], {}, None, False)
         assert runs.check_and_download(planned) == []  # so nothing is packed either
     assert proxy.listings and not proxy.downloads
     with clear_error(f"{url}/none"):

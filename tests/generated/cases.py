@@ -20,7 +20,7 @@ EXPERIMENT = {
         *("mlp", "batchnorm", "batchnorm1d", "dropout", "tied", "experts"),
         *("growing head", "hugging face", "frozen"),
     ),
-    "strategy": (*WITH_ORACLE, *(name for name in MAKERS if name not in WITH_ORACLE)),
+    "strategy": (*WITH_ORACLE, "noise", *(name for name in MAKERS if name not in WITH_ORACLE)),
     "optimizer": ("sgd", "momentum", "adamw", "two groups"),
     "scheduler": ("none", "each step", "each epoch", "from the closure", "plateau"),
     "batch_size": (8, 3, 13),
@@ -41,13 +41,13 @@ CIRCUMSTANCES = {
     "loader": ("auto", "torch", "workers", "staged"),
     "collate": ("default", "own"),
     "cache": ("cold", "warm"),
-    "pause": ("none", "stop", "extension"),
+    "pause": ("none", "stop", "extension", "branch", "accepted edit"),
     "moment": (0.5, 0.1, 0.3, 0.7, 0.9),  # of the stop, as a share of the run
     "later_ranks": (1, 2, 3),
     "later_parallel": ("ddp", "fsdp"),
 }
 # This is then changed in the finished run's folder.
-CHANGE = {"change": ("nothing", "rate", "seed", "labels", "pixels", "transform", "epochs")}
+CHANGE = {"change": ("nothing", "rate", "seed", "labels", "pixels", "transform", "epochs", "code")}
 AXES = EXPERIMENT | CIRCUMSTANCES | CHANGE
 PLAIN = {axis: values[0] for axis, values in AXES.items()} | {"device": "cpu"}
 
@@ -92,8 +92,9 @@ def is_sound(case):
         case.model == "batchnorm1d" and case.batch_size < 2 * case.accumulate,
         case.pause == "extension" and strategy == "joint",
         case.scheduler == "plateau" and case.scenario == "online",
-        not case.output and (case.pause == "stop" or case.checkpoint != "usual"),
-        not case.output and (case.change != "nothing" or case.pause == "extension"),
+        not case.output and (case.pause != "none" or case.checkpoint != "usual"),
+        not case.output and case.change != "nothing",
+        case.pause == "accepted edit" and case.change != "nothing",
         case.evaluation == "all sets" and case.scenario in ("stream", "tasks"),
         case.drop_last and case.scenario == "online" and case.batch_size > 8,
         case.drop_last and strategy == "bic" and case.batch_size > 3,  # these two end on few rows

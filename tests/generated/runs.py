@@ -139,6 +139,13 @@ class HeadInFloat64(cl.models.Head):
         return super().forward(features.double(), task)
 
 
+class Exact(nn.Module):
+    """The ingredients' layer of this name, after an edit."""
+
+    def forward(self, x):
+        return (x.double() * 255).round() / 200
+
+
 def model_of(case):
     if case.strategy in ON_A_VIT:
         model = toys.vit().double()
@@ -146,6 +153,8 @@ def model_of(case):
         return model
     torch.manual_seed(0)
     backbone = ingredients.backbone(case.model)
+    if case.change == "code":
+        backbone[0] = Exact()
     if case.model in ("tied", "experts", "hugging face"):
         return Own(backbone, wrap=case.model == "hugging face").double()
     classes = 1 if case.model == "growing head" else 2 if case.scenario == "tasks" else CLASSES
@@ -163,6 +172,11 @@ def exact_input(_, arguments):
 class OwnTotalLoss(s.Replay):
     def total_loss(self, step):
         return super().total_loss(step) + 0.5 * step.new.cross_entropy()
+
+
+class Noise(s.Replay):
+    def loss(self, step):
+        return step.loss(step.logits + step.randn(step.logits.shape[1]))
 
 
 def halve_gradients(step):
@@ -191,7 +205,7 @@ def strategy_of(case):
         strategy.adjust_gradients = halve_gradients
         return strategy
     own = {"own total loss": lambda: OwnTotalLoss(14), "scores an average": ScoresAnAverage}
-    return (MAKERS | own)[case.strategy]()
+    return (MAKERS | own | {"noise": lambda: Noise(14)})[case.strategy]()
 
 
 class Evaluates(s.Callback):
@@ -236,7 +250,7 @@ class Notes(s.Callback):
         self.experiences[-1].epochs.setdefault(step.context.epoch, []).append(batch)
 
 
-def trainer_of(case, folder, cache, parallel, loggers=(), callbacks=()):
+def trainer_of(case, folder, cache, parallel, loggers=(), callbacks=(), output="run"):
     model = model_of(case)
     optimizer = ingredients.optimizer_of(case, model.named_parameters())
     own = {"none": [], "evaluates": [Evaluates()], "logs": [Logs()]}[case.callback]
@@ -266,7 +280,7 @@ def trainer_of(case, folder, cache, parallel, loggers=(), callbacks=()):
         case.batch_size,
         case.epochs + (case.change == "epochs"),
         seed=int(case.change == "seed"),
-        output=folder / "run" if case.output else None,
+        output=folder / output if case.output else None,
         callbacks=[*own, *callbacks],
         loggers=loggers,
         scheduler=ingredients.scheduler_of(case, optimizer),
@@ -295,8 +309,13 @@ def first_part(case, folder, cache, steps):
     if case.pause == "extension":
         trainer_of(case, folder, cache, case.parallel).fit(benchmark.take(2))
         return
+    output = "first" if case.pause == "branch" else "run"
+    removed = [Logs()] if case.pause == "accepted edit" else []
+    trainer = trainer_of(
+        case.but(log_every=1), folder, cache, case.parallel, [stop], removed, output
+    )
     with suppress(cl.Interrupted):
-        trainer_of(case.but(log_every=1), folder, cache, case.parallel, [stop]).fit(benchmark)
+        trainer.fit(benchmark)
 
 
 def to_the_end(case, folder, cache, with_notes=False):
@@ -306,7 +325,12 @@ def to_the_end(case, folder, cache, with_notes=False):
     parallel = case.parallel if case.pause == "none" else case.later_parallel
     notes = Notes()
     trainer = trainer_of(case, folder, cache, parallel, callbacks=[notes] * with_notes)
-    results = trainer.fit(benchmark, extend=case.pause == "extension")
+    results = trainer.fit(
+        benchmark,
+        extend=case.pause == "extension",
+        accept_changes=case.pause == "accepted edit",
+        start_from=folder / "first" if case.pause == "branch" else None,
+    )
 
     def weights():
         state = trainer.model.state_dict().items()

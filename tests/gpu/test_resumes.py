@@ -45,7 +45,7 @@ def from_a_background_save(output, strategy, **settings):
     """The stop's own checkpoint is written at once, so this resumes from the one before it."""
     saving = {"checkpoint": {"background": True, "every_steps": 3}}
     run(output, strategy, stop=13, **saving, **settings)
-    distributed.on_first(lambda: max(output.glob("checkpoints/step-*.pt")).unlink())
+    distributed.run_on_rank0(lambda: max(output.glob("checkpoints/step-*.pt")).unlink())
     resumed = run(output, strategy, **saving, **settings)
     return toys.distance(resumed, run(None, strategy, **settings))
 

@@ -10,7 +10,7 @@ import pytest
 import cltoolkit as cl
 from cltoolkit.experiment.config import load_config
 from cltoolkit.launchers import records, status, sweeps
-from cltoolkit.launchers.records import Ending, Job, Record
+from cltoolkit.launchers.records import AttemptResult, Job, JobRecord
 from cltoolkit.launchers.submission import Submission
 from tests.commands import in_process
 from tests.launchers.experiment import ROOT
@@ -38,12 +38,14 @@ def sweep(project):
     (folder / "function").mkdir()
     sweeps.add_runs(folder, {name: [] for name in STATES})
     written = {
-        folder / name: Record(name, None, "../jobs/001", None, None if name == "function" else {})
+        folder / name: JobRecord(
+            name, None, "../jobs/001", None, None if name == "function" else {}
+        )
         for name in STATES
     }
     records.write_records(home, written)
     records.write_returned(folder / "function/returned.pkl", b"x" * 99)
-    Job(home, "failed").write_ending(0, Ending("failed", "KeyError"))
+    Job(home, "failed").write_result(0, AttemptResult("failed", "KeyError"))
     Job(home, "failed").log().write_text("KeyError")
     return folder
 

@@ -13,7 +13,7 @@ import pytest
 import cltoolkit as cl
 from cltoolkit.launchers import status, sweeps
 from cltoolkit.launchers.profile import load_profile
-from cltoolkit.launchers.records import Record
+from cltoolkit.launchers.records import JobRecord
 from tests.launchers.experiment import (
     AWKWARD,
     ONE_NODE,
@@ -201,7 +201,7 @@ def test_status_reads_a_run_that_was_not_submitted_or_was_copied_off_the_cluster
     [found] = status.statuses([project])
     assert (found.state, found.reason) == ("failed", "Rank 1: KeyError()")
 
-    Record("7", "name", "jobs/001", None, {}).write(project)
+    JobRecord("7", "name", "jobs/001", None, {}).write(project)
     monkeypatch.setenv("PATH", "")
     assert states(project) == ["unknown"]
 

@@ -153,7 +153,7 @@ def test_a_preempted_job_requeues_itself_also_where_slurm_would_and_would_count_
     submit_sweep(1, cluster=ONE_NODE)
     assert start_rank().wait() == 0
     assert calls("scontrol").count("local requeue 1") == 1
-    assert Job(Path("run/jobs/001"), "1").ending(0).state == "stopped"
+    assert Job(Path("run/jobs/001"), "1").result(0).state == "stopped"
 
 
 def test_a_finished_run_is_finished_and_runs_no_more_though_slurm_has_queued_it_again():

@@ -227,7 +227,7 @@ def test_a_function_with_no_trainer_is_requeued_at_once(event):
 
 
 @pytest.mark.parametrize(
-    ("event", "ending"),
+    ("event", "result"),
     [
         pytest.param(None, "COMPLETED", id="unbroken", marks=long),
         pytest.param(preempt, "COMPLETED", id="preemption"),
@@ -236,7 +236,7 @@ def test_a_function_with_no_trainer_is_requeued_at_once(event):
     ],
 )
 def test_the_plain_sbatch_template_trains_and_goes_on_after_a_stop(
-    event, ending, trouble, unbroken, project
+    event, result, trouble, unbroken, project
 ):
     trouble(*[(11, 0, "wait")] * (event is not None))
     job = sbatch_template(f"output={project / 'run'}")
@@ -244,8 +244,8 @@ def test_the_plain_sbatch_template_trains_and_goes_on_after_a_stop(
         until(mark("wait-11").exists)
         event(job)
 
-    assert final_state(job) == ending, subprocess.getoutput("cat slurm-*.out")
-    if ending == "CANCELLED":
+    assert final_state(job) == result, subprocess.getoutput("cat slurm-*.out")
+    if result == "CANCELLED":
         assert 11 <= checkpoints()[-1] < STEPS
     else:
         assert (results()["resumed_from_step"] >= 11) == (event is not None)
@@ -253,10 +253,10 @@ def test_the_plain_sbatch_template_trains_and_goes_on_after_a_stop(
 
 
 @long
-@pytest.mark.parametrize(("action", "ending"), [("crash", "FAILED"), ("hang", "COMPLETED")])
-def test_the_plain_sbatch_template_requeues_a_stall_but_not_a_crash(action, ending, trouble):
+@pytest.mark.parametrize(("action", "result"), [("crash", "FAILED"), ("hang", "COMPLETED")])
+def test_the_plain_sbatch_template_requeues_a_stall_but_not_a_crash(action, result, trouble):
     trouble((3, 1, action))
     job = sbatch_template("train.stall_minutes=0.5")
 
-    assert final_state(job) == ending, subprocess.getoutput("cat slurm-*.out")
+    assert final_state(job) == result, subprocess.getoutput("cat slurm-*.out")
     assert f"Restarts={int(action == 'hang')}" in run("scontrol", "show", "job", job)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import cltoolkit as cl
-from cltoolkit.launchers import mirror
+from cltoolkit.launchers import code_copy
 from cltoolkit.launchers.snapshot import take_snapshot
 from tests.launchers.experiment import ROOT
 
@@ -103,7 +103,7 @@ def test_datasets_environments_and_run_folders_are_linked_and_never_copied(proje
         "sweep/jobs/.lock": "",
         "sweep/jobs/001/code/a.py": "",
         "weights.pt": "",
-        "huge.json": " " * (mirror.LARGEST_CONFIG + 1),
+        "huge.json": " " * (code_copy.LARGEST_CONFIG + 1),
     }
     write(others | {"configs/run.json": "{}", "tools/a/b.py": "", "tools/a/b.npy": ""})
     Path("tools/loop").symlink_to(project)
@@ -117,7 +117,7 @@ def test_datasets_environments_and_run_folders_are_linked_and_never_copied(proje
 
 @pytest.mark.parametrize("limit", ["LARGEST_FOLDER", "MOST_ENTRIES", "MOST_BYTES"])
 def test_code_past_a_limit_is_linked_with_a_warning(limit, project, monkeypatch, caplog):
-    monkeypatch.setattr(mirror, limit, 3)
+    monkeypatch.setattr(code_copy, limit, 3)
     pythons_own = [entry for entry in sys.path if entry.startswith((sys.prefix, sys.base_prefix))]
     monkeypatch.setattr(sys, "path", pythons_own)  # any checkout there would meet the limits first
     write({f"big/{n}.py": "" for n in range(4)})

@@ -10,7 +10,8 @@ import torch
 import cltoolkit as cl
 from cltoolkit import distributed
 from cltoolkit import strategies as s
-from cltoolkit.checkpointing import single
+from cltoolkit.base.run_files import checkpoint_name
+from cltoolkit.checkpointing.folder import Writer
 from cltoolkit.launchers.processes import RankDiedError, on_ranks
 from cltoolkit.parallel import sharded
 from tests import texts, toys
@@ -112,7 +113,7 @@ def test_a_flipped_bit_in_a_shard_is_found_and_ddp_goes_on_from_the_one_before(
     data[len(data) // 2] ^= 1
     shard.write_bytes(data)
     assert texts.largest_gap(train_gpt(folder), train_gpt()) < 1e-5
-    assert f"{shard} is damaged. Falling back to step-0000000006.pt" in caplog.text
+    assert f"{shard} is damaged. Falling back to step-0000000007.pt" in caplog.text
 
 
 def test_a_ddp_run_with_lora_goes_on_sharded_and_its_frozen_weights_are_written_once(tmp_path):
@@ -154,13 +155,13 @@ def test_shards_stay_when_their_checkpoint_cannot_be_read_back(tmp_path, monkeyp
     def fail(*_, **__):
         raise OSError("Stale file handle")
 
-    writer = single.Writer(tmp_path, keep=1)
+    writer = Writer(tmp_path, 1, (), {}, None)
     monkeypatch.setattr(torch, "load", fail)
     for step in 1, 2:
         (tmp_path / f"shards-{step}").mkdir()
-        writer.save([single.of_step(tmp_path, step)], {"shards": {f"shards-{step}": {}}})
+        writer.save([checkpoint_name(step)], {"shards": {f"shards-{step}": {}}})
     assert [path.name for path in tmp_path.glob("shards-*")] == ["shards-2"]
-    single.Writer(tmp_path, keep=2).save([single.of_step(tmp_path, 3)], {})
+    Writer(tmp_path, 2, (), {}, None).save([checkpoint_name(3)], {})
     assert (tmp_path / "shards-2").exists()
 
 

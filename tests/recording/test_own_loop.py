@@ -67,7 +67,7 @@ def test_a_restarted_loop_goes_on_in_the_same_file(tmp_path):
 
 def test_a_meter_on_one_rank_alone_is_an_error_and_no_hang(tmp_path):
     def loop():
-        own_loop.ROW_PATIENCE = timedelta(seconds=0.2)
+        own_loop.ROW_TIMEOUT = timedelta(seconds=0.2)
         if dist.get_rank() == 0:
             with cl.Throughput(tmp_path, log_every=2) as meter:
                 meter.step(1)

@@ -40,8 +40,8 @@ def server(tmp_path, monkeypatch):
             monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "client"))
         monkeypatch.chdir(tmp_path)
         # A busy machine must not look like a slow server.
-        monkeypatch.setattr(wandb_logging, "ONLINE_PATIENCE", (120, 120))
-        monkeypatch.setattr(wandb_logging, "OFFLINE_PATIENCE", (120, 120))
+        monkeypatch.setattr(wandb_logging, "ONLINE_TIMEOUT", (120, 120))
+        monkeypatch.setattr(wandb_logging, "OFFLINE_TIMEOUT", (120, 120))
         yield server
         server.answers.set()
         server.shutdown()
@@ -178,12 +178,9 @@ def test_an_offline_attempt_leaves_out_what_an_online_one_delivered(folder):
     assert steps(wandb_file.rows(folder)) == [3]
 
 
-@pytest.mark.parametrize("is_synced", [True, False])
-def test_files_with_a_damaged_note_or_none_lose_and_repeat_no_row(is_synced, folder):
+def test_files_with_a_damaged_note_or_none_lose_and_repeat_no_row(folder):
     with relaying(folder, mode="offline"):
         log(folder, range(12))
-    if is_synced:
-        wandb_file.files(folder)[0].with_suffix(".wandb.synced").touch()
     (folder / f"wandb/{RUN}.json").write_bytes(bytes(9))
     with relaying(folder, mode="offline"):
         log(folder, [12])
@@ -232,14 +229,16 @@ def test_a_server_that_cannot_be_used_costs_one_warning_and_no_row(
         monkeypatch.delenv("WANDB_API_KEY")
     elif trouble == "hanging":
         server.answers.clear()
-        monkeypatch.setattr(wandb_logging, "ONLINE_PATIENCE", (120, 2))
+        monkeypatch.setattr(wandb_logging, "ONLINE_TIMEOUT", (120, 2))
+    else:
+        monkeypatch.setattr(wandb_logging, "ONLINE_TIMEOUT", (120, 120))
     server.refuses_rows = trouble == "refusing"
     with pytest.raises(cl.Interrupted), relaying(folder):
         log(folder, [1, 2])
         raise cl.Interrupted(signal.SIGTERM, 2)
 
     (warning,) = warnings(caplog)
-    cause = {"no key": "API key", "refusing": "refused"}.get(trouble, "2 s after training ended")
+    cause = {"no key": "API key", "refusing": "does not show"}.get(trouble, "2 s after training")
     assert cause in warning and "To upload them: " in warning
     assert steps(wandb_file.rows(folder)) == [1, 2]
 

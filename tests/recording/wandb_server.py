@@ -35,6 +35,8 @@ class Server(ThreadingHTTPServer):
         if "RunResumeStatus" in query:
             name = variables["name"]
             return {"model": {"bucket": self._bucket(name) if name in self.runs else None}}
+        if "query Run(" in query:
+            return {"project": {"run": self._bucket(variables["name"]) | {"state": "finished"}}}
         if "createRunFiles" in query:
             files = [{"name": f, "uploadUrl": f"{self.url}/upload"} for f in variables["files"]]
             return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}

@@ -5,7 +5,7 @@ import json
 import tomli_w
 
 from cltoolkit.base import run_files
-from cltoolkit.training.results import summarise
+from cltoolkit.training.eval.results import summarise
 
 MATRIX = [[0.9], [0.7, 0.8], [0.5, 0.6, 0.9]]
 CONFIG = {"benchmark.scenario": "class-incremental", "strategy.name": "replay", "seed": 0}
@@ -37,6 +37,7 @@ def write_run(folder, settings=None, matrix=MATRIX, rows=None, **results):
             "evaluated_after": list(range(len(matrix))),
             "seen": seen,
             "experiences": len(matrix),
+            "steps": max((row["step"] for row in rows), default=0),
             "train_seconds": 1.0,
             "world_size": 1,
         }

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cltoolkit as cl
-from cltoolkit.checkpointing import single
+from cltoolkit.checkpointing import folder, serialization
 from tests import toys
 
 
@@ -18,23 +18,23 @@ def trainer(output, background, **settings):
 def test_a_save_that_lags_behind_training_holds_its_own_step(tmp_path, monkeypatch):
     unbroken = toys.weights(trainer(tmp_path / "blocking", False))
     has_trained_on = threading.Semaphore(0)
-    write = single.write
+    write = serialization.write
 
     def late_write(path, value):
-        if threading.current_thread().name == "save":
+        if threading.current_thread().name == "save" and path.stem[-2:] in ("04", "08"):
             assert has_trained_on.acquire(timeout=60)
         write(path, value)
 
     def note(row):
-        if "train/loss" in row and row["step"] % 4 == 3 and row["step"] > 4:
+        if "train/loss" in row and row["step"] in (5, 11):
             has_trained_on.release()
 
-    monkeypatch.setattr(single, "write", late_write)
+    monkeypatch.setattr(serialization, "write", late_write)
     with pytest.raises(cl.Interrupted):
         trainer(tmp_path / "run", True, loggers=[note, toys.signal_at(11)]).fit(toys.benchmark())
     monkeypatch.undo()
-    *earlier, last = single.listed(tmp_path / "run/checkpoints")
-    assert [path.stem[-2:] for path in earlier] == ["04", "08"]
+    *earlier, last = folder.listed(tmp_path / "run/checkpoints")
+    assert [path.stem[-2:] for path in earlier] == ["04", "05", "08"]
     last.unlink()
     assert toys.distance(toys.weights(trainer(tmp_path / "run", True)), unbroken) == 0
 
@@ -42,7 +42,7 @@ def test_a_save_that_lags_behind_training_holds_its_own_step(tmp_path, monkeypat
 def test_a_save_that_fails_in_the_background_stops_the_run(tmp_path):
     def block_the_folder(row):
         if row["step"] == 1:
-            single.of_step(tmp_path / "checkpoints", 4).mkdir()
+            (tmp_path / "checkpoints/step-0000000004.pt").mkdir()
 
     with pytest.raises(cl.InputError, match=r"step-0000000004\.pt cannot be written"):
         trainer(tmp_path, True, loggers=[block_the_folder]).fit(toys.benchmark())

@@ -46,7 +46,7 @@ def test_empty_slots_of_a_buffer_take_no_room(tmp_path):
     sizes = []
     for size in (200, 200_000):
         train(tmp_path / str(size), 8, s.DERpp(size))
-        sizes += [path.stat().st_size for path in (tmp_path / f"{size}/checkpoints").iterdir()]
+        sizes.append((tmp_path / f"{size}/checkpoints/step-0000000008.pt").stat().st_size)
     assert sizes[1] == pytest.approx(sizes[0], abs=256)
 
 

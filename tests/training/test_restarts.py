@@ -18,7 +18,7 @@ import torch.distributed as dist
 import cltoolkit as cl
 from cltoolkit.base.run_files import read_metrics
 from cltoolkit.launchers.processes import RankDiedError, on_ranks
-from cltoolkit.recording.journal import Journal
+from cltoolkit.training.storage import FolderStorage
 from tests import toys
 from tests.shares import are_the_shares
 
@@ -72,6 +72,8 @@ def test_with_batchnorm_and_dropout_a_resume_on_three_ranks_is_exact(tmp_path):
 
 @pytest.mark.parametrize("stop", [7, 15, "evaluation"])
 def test_a_run_stopped_on_two_ranks_sees_the_same_batches_on_three(tmp_path, stop):
+    marker = tmp_path / "stop in an evaluation"
+
     def batches(folder, stop=None):
         seen = []
 
@@ -81,7 +83,7 @@ def test_a_run_stopped_on_two_ranks_sees_the_same_batches_on_three(tmp_path, sto
                 seen.append(step.x)
 
             def predict(self, rows):
-                if stop == "evaluation" and rows.context.experience.index == 1:
+                if marker.exists() and rows.context.experience.index == 1:
                     os.kill(os.getpid(), signal.SIGTERM)
                 return rows.logits
 
@@ -90,7 +92,10 @@ def test_a_run_stopped_on_two_ranks_sees_the_same_batches_on_three(tmp_path, sto
         run(folder, *loggers, strategy=Noting(12), model=toys.mlp, eval={"batch_size": 2})
         return seen
 
+    if stop == "evaluation":
+        marker.touch()
     before = list(zip(*on_ranks(2, lambda: batches(tmp_path / "a", stop)), strict=True))
+    marker.unlink(missing_ok=True)
     after = list(zip(*on_ranks(3, lambda: batches(tmp_path / "a")), strict=True))
     assert len(before) == (20 if stop == "evaluation" else stop)
     pairs = zip(before + after, batches(tmp_path / "b"), strict=True)
@@ -116,14 +121,14 @@ def test_a_signal_to_one_rank_and_its_workers_stops_all_at_one_step(tmp_path, nu
 
 def test_a_signal_after_the_last_step_stops_every_rank_once_the_run_is_whole(tmp_path):
     def stop():
-        finish = Journal.finish
+        finish = FolderStorage.finish
 
         def finish_with_a_signal(*arguments):
             if dist.get_rank() == 1:
                 signal.raise_signal(signal.SIGTERM)
             finish(*arguments)
 
-        with patch.object(Journal, "finish", finish_with_a_signal):
+        with patch.object(FolderStorage, "finish", finish_with_a_signal):
             return run(tmp_path, epochs=1)
 
     assert on_ranks(2, stop) == [15, 15]
@@ -191,7 +196,7 @@ def test_checkpoints_follow_the_clock_and_the_minimum_interval(tmp_path):
         run(tmp_path / name, checkpoint={"keep": 99, **settings})
         return [int(path.stem.removeprefix("step-")) for path in saved(tmp_path / name)]
 
-    assert steps("rarely") == [30]
+    assert steps("rarely") == [10, 30]  # one comes before the first end_experience
     assert steps("each experience", min_seconds=0) == [10, 20, 30]
     assert steps("all the time", every_minutes=1e-9) == list(range(1, 31))
 
@@ -240,7 +245,7 @@ def test_two_jobs_cannot_write_one_folder(tmp_path):
     def intrude():
         from cltoolkit.recording import run_folder
 
-        run_folder.LOCK_PATIENCE = 0
+        run_folder.LOCK_TIMEOUT = 0
         run(tmp_path)
 
     def while_training(row):

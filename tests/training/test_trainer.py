@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 import cltoolkit as cl
 from cltoolkit.base.run_files import read_metrics
 from cltoolkit.launchers.processes import on_ranks
-from cltoolkit.training.results import summarise
+from cltoolkit.training.eval.results import summarise
 from tests import toys
 from tests.strategies.test_every_strategy import MAKERS, trainer_of
 

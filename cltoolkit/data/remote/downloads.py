@@ -135,7 +135,7 @@ class DownloadCache:
         with explained(f"Downloads cannot be kept in {self.parent}", _WRITABLE):
             # Another process may hold the lock for as long as its download takes.
             while not is_cancelled.is_set():
-                with suppress(TimeoutError), files.locked(path.with_name("lock"), patience=0.2):
+                with suppress(TimeoutError), files.locked(path.with_name("lock"), timeout=0.2):
                     if not _is_intact(path):
                         files.remove_partial_files(path.parent)
                         path.unlink(missing_ok=True)
@@ -172,7 +172,7 @@ def _pinned(folder: Path) -> dict[str, int]:
     for lock in folder.glob("*.lock"):
         pins = list(folder.glob(f"{lock.stem}.*.json"))
         try:
-            with files.locked(lock, patience=0):
+            with files.locked(lock, timeout=0):
                 for path in (*pins, lock):
                     path.unlink(missing_ok=True)
         except TimeoutError:

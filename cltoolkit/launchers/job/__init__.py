@@ -1,0 +1,1 @@
+"""What runs inside a submitted job, on each of its ranks."""

@@ -1,0 +1,1 @@
+"""Shard a model over the ranks with torch's FSDP2."""

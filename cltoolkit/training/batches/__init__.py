@@ -1,0 +1,1 @@
+"""Turn a phase's groups, views and replay buffers into batches."""

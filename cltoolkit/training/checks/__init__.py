@@ -1,0 +1,1 @@
+"""Refuse a model, strategy or dataset that would give a wrong result."""

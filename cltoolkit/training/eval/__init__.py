@@ -1,0 +1,1 @@
+"""Run the model over datasets without training, and compute the metrics."""

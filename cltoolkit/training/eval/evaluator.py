@@ -1,0 +1,143 @@
+"""Decide when a run is evaluated and on what, and record the scores."""
+
+from statistics import fmean
+from typing import Any
+
+from cltoolkit.base.errors import InputError
+from cltoolkit.benchmarks.stream import Experience
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.strategies.rows import Context
+from cltoolkit.training.eval.cached_passes import Pause
+from cltoolkit.training.eval.held_out import HeldOutSets
+from cltoolkit.training.eval.history import EvaluationHistory
+from cltoolkit.training.eval.scorer import Scorer
+from cltoolkit.training.eval.scoring import Scores
+from cltoolkit.training.hooks import Hooks
+from cltoolkit.training.setup import Setup
+
+
+class Evaluator:
+    def __init__(
+        self,
+        setup: Setup,
+        tests: HeldOutSets,
+        history: EvaluationHistory,
+        scorer: Scorer,
+        context: Context,
+        hooks: Hooks,
+        pause: Pause,
+        untrained_weights: str | None,
+    ) -> None:
+        """`untrained_weights` is a key of the model, or None if an earlier `fit` has trained it."""
+        self._options = setup.eval
+        self._score, *self._metrics = setup.metrics
+        self._tests = tests
+        self._history = history
+        self._scorer = scorer
+        self._context = context
+        self._hooks = hooks
+        self._pause = pause
+        self._untrained_weights = untrained_weights
+        history.metrics = {name: [] for name in self._metrics}
+
+    def _scores(self, datasets: list[Dataset]) -> Scores:
+        return self._scorer.scores(datasets, self._context, self._pause)
+
+    def before_training(self) -> None:
+        history = self._history
+        if self._tests.in_advance and history.untrained is None and not history.boundaries:
+            history.untrained = self._scores(self._tests.in_advance)[self._score]
+            history.untrained_weights = self._untrained_weights
+
+    def steps_are_due(self, step: int) -> bool:
+        every = self._options.every_steps
+        return every is not None and step // every > len(self._history.anytime)
+
+    def anytime(self) -> dict[str, float]:
+        logged = self._begin()
+        found = self._scores(self._tests.seen)
+        self._history.anytime.append(fmean(found[self._score]))
+        return self._end(logged | {f"{name}/anytime": fmean(row) for name, row in found.items()})
+
+    def is_due(self, experience: Experience) -> bool:
+        return self._is_on_schedule(experience, self._history.boundaries + 1)
+
+    def _is_on_schedule(self, experience: Experience, boundary: int) -> bool:
+        every = self._options.every
+        return experience.evaluate and every > 0 and boundary % every == 0
+
+    def pass_boundary(self, experience: Experience) -> None:
+        self._history.boundaries += experience.evaluate
+
+    def has_evaluated(self, experience: Experience) -> bool:
+        return self._history.ends_with(experience.index)
+
+    def after(self, experience: Experience) -> dict[str, float]:
+        """Add a row to each matrix, and return its metrics for the log."""
+        logged = self._begin()
+        found = self._scores(self._tests.columns)
+        history = self._history
+        history.matrix.append(found[self._score])
+        for name, matrix in history.metrics.items():
+            matrix.append(found[name])
+        history.validation.append(logged.get(f"{self._score}/validation"))
+        history.evaluated_after.append(experience.index)
+        history.seen.append(len(self._tests.seen))
+        return self._end(logged | self._row_metrics(found))
+
+    def _row_metrics(self, found: Scores) -> dict[str, float]:
+        sizes = [len(test) for test in self._tests.seen]
+        logged = {f"{self._score}/samples": fmean(found[self._score][: len(sizes)], sizes)}
+        for name, row in found.items():
+            logged[f"{name}/mean"] = fmean(row[: len(sizes)])
+            logged |= {f"{name}/test_{column}": value for column, value in enumerate(row)}
+        return logged
+
+    def _begin(self) -> dict[str, float]:
+        """Call the first hook, once even across a resume, and score any validation split."""
+        if self._history.has_begun:
+            self._hooks.resume_evaluation()
+        else:
+            self._hooks.begin_evaluation()
+            self._history.has_begun = True
+        self._hooks.seed("predict")
+        validation = self._context.experience.validation
+        found = {} if validation is None else self._scores([validation])
+        return {f"{name}/validation": row[0] for name, row in found.items()}
+
+    def _end(self, logged: dict[str, float]) -> dict[str, float]:
+        self._history.has_begun = False
+        self._hooks.end_evaluation(logged)
+        return logged
+
+    def require_same_metrics(self) -> None:
+        if set(self._history.metrics) != set(self._metrics):
+            raise InputError(
+                f"The run has so far measured {[self._score, *self._history.metrics]}, and now it "
+                f"is to measure {[self._score, *self._metrics]}. Restore metrics and eval.top_k; "
+                "once it has finished, evaluate takes any."
+            )
+
+    # A longer stream must get the history of an unbroken run. These save no checkpoint meanwhile.
+
+    def complete_untrained_scores(self, saved: dict[str, Any], pause: Pause) -> None:
+        """Add the untrained model's scores on new test sets to a history before it is loaded."""
+        untrained = saved["untrained"]
+        is_same_model = saved.get("untrained_weights") == (self._untrained_weights or "")
+        if untrained and is_same_model and (new := self._tests.in_advance[len(untrained) :]):
+            untrained += self._scorer.scores(new, self._context, pause)[self._score]
+
+    def reopen_after(self, last: Experience, pause: Pause) -> None:
+        """Make the last row what it would be if the stream had gone on after `last`."""
+        history = self._history
+        if not history.ends_with(last.index):
+            return
+        if not self._is_on_schedule(last, history.boundaries):  # the stream's end brought it about
+            history.drop_last_row()
+        elif new := self._tests.columns[len(history.matrix[-1]) :]:
+            self.require_same_metrics()
+            with self._scorer.evaluation_hooks(self._context):
+                self._hooks.seed("predict")
+                found = self._scorer.scores(new, self._context, pause)
+            for name, matrix in ({self._score: history.matrix} | history.metrics).items():
+                matrix[-1] += found[name]

@@ -1,0 +1,37 @@
+"""Keep the scores of a run's evaluations."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Matrix = list[list[float]]  # a row per evaluation, a column per test set
+
+
+@dataclass
+class EvaluationHistory:
+    matrix: Matrix = field(default_factory=list)  # of the score
+    metrics: dict[str, Matrix] = field(default_factory=dict)  # of the others
+    validation: list[float | None] = field(default_factory=list)
+    evaluated_after: list[int] = field(default_factory=list)
+    seen: list[int] = field(default_factory=list)
+    untrained: list[float] | None = None
+    untrained_weights: str | None = None  # a key of the model that had those scores
+    anytime: list[float] = field(default_factory=list)
+    boundaries: int = 0
+    has_begun: bool = False  # an evaluation's first hook has run, and its last has not
+
+    def ends_with(self, experience: int) -> bool:
+        """Return whether the last row is that of this experience."""
+        return self.evaluated_after[-1:] == [experience]
+
+    def drop_last_row(self) -> None:
+        for rows in (self.matrix, *self.metrics.values()):
+            rows.pop()
+        self.validation.pop()
+        self.evaluated_after.pop()
+        self.seen.pop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(EvaluationHistory(**state)))

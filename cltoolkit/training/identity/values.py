@@ -1,0 +1,247 @@
+"""Describe Python values in a way that is the same in any process, and find users' code in them."""
+
+import argparse
+import dataclasses
+import enum
+import inspect
+import math
+import numbers
+import os
+import re
+import sys
+import time
+from collections import deque
+from collections.abc import Collection, Mapping
+from functools import cached_property, partial
+from pathlib import Path, PurePath
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import psutil
+import pydantic
+import torch
+from torch import nn
+
+from cltoolkit.base import secrets
+from cltoolkit.base.keys import key_of
+from cltoolkit.checkpointing.values import digest
+from cltoolkit.data.index import spread
+from cltoolkit.parallel import sharded
+
+MAX_ENTRIES = 1000  # of a container with more than plain values. Evenly spaced ones are compared.
+MAX_BYTES = 2**26  # of a tensor. Evenly spaced rows are compared.
+_MAX_LISTED = 16  # entries that get a key each. More share one digest.
+_MAX_DEPTH = 12
+_RECORDS = (argparse.Namespace, SimpleNamespace, pydantic.BaseModel)
+_TORCHS_OWN = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+# A run may resume on any number of ranks and workers, and on any device.
+_OF_THE_MACHINE = re.compile(
+    r"(^|[._])(world(_?size)?|workers|gpus|(n|num)_?(gpus?|devices|procs|nodes|replicas))$", re.I
+)
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_DEVICE = re.compile(r"cpu|cuda(:\d+)?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """What a describer needs to know of the run."""
+
+    output: Path | None = None
+    known: Mapping[int, str] = dataclasses.field(default_factory=dict)  # described elsewhere, by id
+    own_packages: Collection[str] = ()  # the user's, even if they are installed
+    opens_libraries: bool = False  # it looks into every object of a library, not only its settings
+
+    def is_users(self, module_name: str | None) -> bool:
+        """Return whether a module is neither ours, nor Python's, nor an installed library's."""
+        package = str(module_name).partition(".")[0]
+        if package == "cltoolkit":
+            return False
+        if package in ("__main__", *self.own_packages):
+            return True
+        spec = getattr(sys.modules.get(package), "__spec__", None)
+        if spec is None:
+            return True
+        return is_users_path(spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
+
+
+def is_users_path(origin: str) -> bool:
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(PurePath(origin).parts)
+    is_pythons = origin in ("built-in", "frozen") or origin.startswith(_STANDARD_LIBRARY)
+    return not (is_installed or is_pythons)
+
+
+class Describer:
+    """Fill `found` with a plain value for each place, and `code` with users' functions and classes.
+
+    Text and tensors become digests, which start with "#".
+    """
+
+    def __init__(self, scope: Scope, skipped: Collection[str] = ()) -> None:
+        """`skipped` names the attributes that are left out of any object."""
+        self.found: dict[str, Any] = {}
+        self.code: list[FunctionType | type] = []
+        self._scope = scope
+        self._skipped = skipped
+        self._seen: dict[int, Any] = {}  # held, so that no id is used again
+
+    def add(self, place: str, value: Any, depth: int = 0) -> None:
+        if (plain := self._plain(value, place)) is not NotImplemented:
+            self.found[place] = plain
+        elif id(value) in self._scope.known:
+            self.found[place] = self._scope.known[id(value)]
+        elif depth > _MAX_DEPTH:
+            self.found[place] = type(value).__name__
+        elif is_mapping(value):
+            self._add_entries(place, list(value.items()), depth)
+        elif isinstance(value, set | frozenset):
+            members = sorted(value, key=lambda member: repr(self._plain(member, "")))
+            self._add_entries(place, list(enumerate(members)), depth)
+        elif _is_sequence(value):
+            self._add_sequence(place, list(value), depth)
+        else:
+            self._add_object(place, value, depth)
+
+    def note_code(self, code: FunctionType | type) -> None:
+        is_function = isinstance(code, FunctionType)
+        module = code.__globals__.get("__name__") if is_function else code.__module__  # type: ignore[union-attr]
+        if self._scope.is_users(module) and not any(code is other for other in self.code):
+            self.code.append(code)
+
+    def _plain(self, value: Any, place: str) -> Any:
+        """Return a value that holds no others as JSON, or else NotImplemented."""
+        if isinstance(value, enum.Enum):
+            return value.name
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, int) and _OF_THE_MACHINE.search(place):
+            return "of the machine"
+        if isinstance(value, float) and _is_clock_reading(value):
+            return "a time"
+        if value is None or isinstance(value, bool | int | float):
+            return value
+        if isinstance(value, str | PurePath | torch.device):
+            return self._text(str(value), place)
+        if isinstance(value, torch.Tensor | np.ndarray):
+            return _of_tensor(value)
+        if isinstance(value, bytes | numbers.Number | range | slice | torch.dtype | np.dtype):
+            return _short(repr(value))
+        return NotImplemented
+
+    def _text(self, text: str, place: str) -> str:
+        if _DEVICE.fullmatch(text):
+            return "a device"
+        output = self._scope.output
+        if output is not None and text and Path(os.path.abspath(text)).is_relative_to(output):
+            return "in the run folder"
+        return _short(secrets.masked(text, place))
+
+    def _add_sequence(self, place: str, values: list[Any], depth: int) -> None:
+        if set(map(type, values)) <= {bool, int, float} and len(values) <= _MAX_LISTED:
+            self.found[place] = [self._plain(value, place) for value in values]
+        elif set(map(type, values)) <= {bool, int, float, str} and len(values) > _MAX_LISTED:
+            self.found[place] = _short(repr(values))
+        else:
+            self._add_entries(place, list(enumerate(values)), depth)
+
+    def _add_entries(self, place: str, entries: list[tuple[Any, Any]], depth: int) -> None:
+        some = [entries[number] for number in spread(len(entries), MAX_ENTRIES)]
+        names = [
+            str(key) if isinstance(key, str | numbers.Number | tuple) else "" for key, _ in some
+        ]
+        outer = self.found
+        self.found = {}
+        for number, (name, (_, part)) in enumerate(zip(names, some, strict=True)):
+            self.add(f"{place}.{name or number}", part, depth + 1)
+        inner = self.found
+        self.found = outer
+        if len(entries) > _MAX_LISTED and not all(map(str.isidentifier, names)):
+            self.found[place] = _short(repr([len(entries), sorted(inner.items())]))
+        else:
+            self.found |= {place: _short(repr(sorted(names)))} | inner
+
+    def _add_object(self, place: str, value: Any, depth: int) -> None:
+        is_named = inspect.isroutine(value) or isinstance(value, type | ModuleType)
+        self.found[place] = getattr(value, "__name__", "") if is_named else type(value).__name__
+        if id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        self.note_code(value if isinstance(value, FunctionType | type) else type(value))
+        for name, part in self.parts_of(value).items():
+            if name not in self._skipped:
+                self.add(f"{place}.{name}", part, depth + 1)
+
+    def parts_of(self, value: Any) -> dict[str, Any]:
+        """Return what decides an object's behaviour, by name."""
+        if isinstance(value, type | ModuleType):
+            return {}
+        if isinstance(value, MethodType):
+            return {"function": value.__func__, "self": value.__self__}
+        if isinstance(value, partial):
+            return {"function": value.func, "arguments": value.args, "keywords": value.keywords}
+        if isinstance(value, property):
+            return {"get": value.fget, "set": value.fset}
+        if isinstance(value, cached_property):
+            return {"function": value.func}
+        own = getattr(value, "__dict__", {})
+        if "__wrapped__" in own or isinstance(value, staticmethod | classmethod):
+            return {"function": value.__wrapped__}
+        if inspect.isroutine(value):
+            return {}
+        if isinstance(value, nn.Module):
+            held = {**value._modules, **value._parameters, **value._buffers}
+            return self.settings_of(value) | held
+        if self._scope.is_users(type(value).__module__):
+            slots = [name for name in getattr(value, "__slots__", ()) if hasattr(value, name)]
+            return dict(own) | {name: getattr(value, name) for name in slots}
+        is_settings = (
+            callable(value) or isinstance(value, _RECORDS) or dataclasses.is_dataclass(value)
+        )
+        return _public(own) if is_settings or self._scope.opens_libraries else {}
+
+    def settings_of(self, layer: nn.Module) -> dict[str, Any]:
+        """Return a layer's plain attributes and its hooks."""
+        own = {name: value for name, value in vars(layer).items() if name not in _TORCHS_OWN}
+        own = own if self._scope.is_users(type(layer).__module__) else _public(own)
+        hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
+        return own | ({"hooks": hooks} if hooks else {})
+
+
+def is_mapping(value: Any) -> bool:
+    return isinstance(value, Mapping) and value is not os.environ
+
+
+def _is_sequence(value: Any) -> bool:
+    """omegaconf's lists count. A dataset that is a Sequence does not, since it would be read."""
+    return isinstance(value, list | tuple | deque) or type(value).__name__ == "ListConfig"
+
+
+def _public(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    names = [name for name in attributes if not name.startswith("_")]
+    return {name: attributes[name] for name in names if not name.endswith("version")}
+
+
+def _short(text: str) -> str:
+    return f"#{key_of(text) % 16**8:08x}"
+
+
+def _of_tensor(values: torch.Tensor | np.ndarray) -> str:
+    """Describe weights by their shape alone, since a checkpoint has their values."""
+    is_weight = isinstance(values, nn.Parameter) or getattr(values, "requires_grad", False)
+    if is_weight or sharded.is_shard(values) or getattr(values, "is_meta", False):
+        return f"weights {list(values.shape)}"
+    size = math.prod(values.shape) * values.itemsize
+    is_large = size > MAX_BYTES and not getattr(values, "is_sparse", False)
+    some = values[:: -(-size // MAX_BYTES)] if is_large else values
+    if isinstance(some, torch.Tensor):
+        return _short(f"{values.shape}{digest(some)}")
+    contents = repr(some.tolist()) if some.dtype.hasobject else key_of(some.tobytes())
+    return _short(f"{values.shape}{values.dtype}{contents}")
+
+
+def _is_clock_reading(value: float) -> bool:
+    """Return whether this process has read `value` from a clock, as in `START = time.time()`."""
+    if value < 1 or value == round(value, 3):
+        return False
+    age = time.time() - psutil.Process().create_time() + 2  # the kernel's boot time is rounded
+    return any(0 <= clock() - value <= age for clock in (time.time, time.perf_counter))

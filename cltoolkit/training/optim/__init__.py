@@ -1,0 +1,1 @@
+"""Update the weights: the trained modules, the optimizer and its schedule."""

@@ -1,0 +1,76 @@
+"""Walk through a stream in step with the other ranks, and fingerprint its data on the way."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count
+from typing import NamedTuple
+
+from cltoolkit import distributed
+from cltoolkit.base import heartbeat
+from cltoolkit.base.errors import InputError
+from cltoolkit.base.keys import key_of
+from cltoolkit.base.stopping import StopRequested
+from cltoolkit.benchmarks.stream import Experience, Stream
+from cltoolkit.data.dataset import Dataset
+from cltoolkit.recording import preemption
+
+
+class StreamItem(NamedTuple):
+    """An experience on the way through a stream."""
+
+    experience: Experience
+    contents: int  # a key of all data up to it
+    legacy_keys: tuple[int, int]  # those that 0.1 had for that, if they were asked for
+    new_test: Dataset | None  # its test set, if no earlier experience had that one
+
+
+def walk(
+    stream: Stream,
+    prepare: Callable[[Experience], None] = lambda experience: None,
+    can_stop: bool = False,
+    legacy_until: int = -1,
+) -> Iterator[StreamItem]:
+    """Yield each experience of the stream, once `prepare` has seen it and all ranks agree on it.
+
+    Raises StopRequested on all ranks if a signal has cut that short, where it `can_stop`.
+    """
+    contents = legacy_data = nested = 0
+    tests: set[Dataset] = set()
+    experiences = iter(stream)
+
+    def arrive_at(experience: Experience | None) -> StreamItem | None:
+        nonlocal contents, legacy_data, nested
+        if experience is None:
+            return None
+        prepare(experience)
+        new_test = None if experience.test in tests else experience.test
+        parts = [experience.train] if new_test is None else [experience.train, new_test]
+        tests.update(parts[1:])
+        contents = key_of(contents, *(part.fingerprint() for part in parts))
+        if experience.index <= legacy_until:
+            legacy_data = key_of(legacy_data, *(part.legacy_fingerprint() for part in parts))
+            nested = key_of(nested, *(part.legacy_nested_fingerprint() for part in parts))
+        return StreamItem(experience, contents, (legacy_data, nested), new_test)
+
+    def next_item() -> tuple[StreamItem | None, int]:
+        if not can_stop:
+            return arrive_at(next(experiences, None)), 0
+        if distributed.has_peers():  # no rank may leave a collective in the user's stream
+            return preemption.stoppable(partial(arrive_at, next(experiences, None)))
+        return preemption.stoppable(lambda: arrive_at(next(experiences, None)))
+
+    for index in count():
+        item, signal = next_item()
+        key = 0 if item is None else item.contents
+        highest, lowest, signal = distributed.all_reduce_max([key, -key, signal])
+        if signal:
+            raise StopRequested(signal)
+        if highest != -lowest:
+            raise InputError(
+                f"The ranks disagree about experience {index}: their data differs, or the "
+                "stream ends on only some. Seed the stream the same on all ranks."
+            )
+        if item is None:
+            return
+        heartbeat.beat()
+        yield item
