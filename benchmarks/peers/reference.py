@@ -60,7 +60,7 @@ def _cnn() -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(widths[-1] * 7 * 7, CLASSES))
 
 
-def _experiences(folder: str, split: str, raw: bool) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def read_experiences(folder: str, split: str, raw: bool) -> list[tuple[torch.Tensor, torch.Tensor]]:
     x, y = map(torch.from_numpy, read_fashion_mnist(folder, split))
     small = Workload("S", folder, "")
     if not raw:
@@ -72,8 +72,8 @@ def _experiences(folder: str, split: str, raw: bool) -> list[tuple[torch.Tensor,
 def main(name: str, module: str, folder: str, output: str, settings: str | None = None) -> None:
     peer = import_module(module)
     is_convolutional = name == "convolutional"
-    train = _experiences(folder, "train", raw=is_convolutional)
-    data = Data(train, _experiences(folder, "t10k", raw=False), is_convolutional)
+    train = read_experiences(folder, "train", raw=is_convolutional)
+    data = Data(train, read_experiences(folder, "t10k", raw=False), is_convolutional)
     if settings is None:
         if is_convolutional:  # it is slow, so it is tuned on a part
             data = data._replace(train=[(x[:2000], y[:2000]) for x, y in train])

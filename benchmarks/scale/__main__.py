@@ -3,7 +3,7 @@
 import argparse
 import logging
 
-from benchmarks.scale import large, overhead, ranks, startup, streams, tokens
+from benchmarks.scale import large, overhead, ranks, startup, step_cost, streams, tokens
 from cltoolkit.base.console import log
 
 PARTS = {
@@ -13,6 +13,7 @@ PARTS = {
     "buffer": streams.buffer_size,
     "memory": streams.peak_memory,
     "overhead": overhead.share,
+    "step-cost": step_cost.added,
     "startup": startup.first_step,
     "tokens": tokens.speed,
     "token-memory": tokens.memory,

@@ -188,9 +188,10 @@ class Flags:
 
     def __init__(self) -> None:
         self._pending: Callable[[], list[int]] | None = None
+        self._has_peers = distributed.has_peers()
 
     def agree(self, values: list[int]) -> list[int]:
-        if not distributed.has_peers():
+        if not self._has_peers:
             return values
         agreed = self.settle() or [0] * len(values)
         self._pending = distributed.all_reduce_max_async(values)

@@ -1,8 +1,7 @@
 """Measures steps, and turns the measurements of all ranks into one row."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import psutil
@@ -34,20 +33,21 @@ class ForwardTimer:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._is_on_gpu = device.type == "cuda"
         self._host_seconds = 0.0
         self._passes = 0
         self._events: list[torch.cuda.Event] = []  # around the first pass since `take`
 
-    @contextmanager
-    def timing(self) -> Iterator[None]:
-        is_sampled = self._device.type == "cuda" and not self._events
-        start = self._event() if is_sampled else None
-        began = time.perf_counter()
-        yield
-        self._host_seconds += time.perf_counter() - began
+    def start(self) -> None:
+        is_sampled = self._is_on_gpu and not self._events
+        self._start_event = self._event() if is_sampled else None
+        self._began = time.perf_counter()
+
+    def stop(self) -> None:
+        self._host_seconds += time.perf_counter() - self._began
         self._passes += 1
-        if start is not None:
-            self._events = [start, self._event()]
+        if self._start_event is not None:
+            self._events = [self._start_event, self._event()]
 
     def _event(self) -> torch.cuda.Event:
         event = torch.cuda.Event(enable_timing=True)

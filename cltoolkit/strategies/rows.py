@@ -191,9 +191,10 @@ class Forward:
         return self.runner.cache_version in self._outputs
 
     def output(self) -> Any:
-        if not self.has_run:
-            self.set(self.runner.output(self.columns))
-        return self._outputs[self.runner.cache_version]
+        version = self.runner.cache_version
+        if version not in self._outputs:
+            self._outputs[version] = self.runner.output(self.columns)
+        return self._outputs[version]
 
     def set(self, output: Any) -> None:
         self._outputs[self.runner.cache_version] = output

@@ -82,7 +82,8 @@ class Checkpointer:
         if not self.is_enabled:
             return
         elapsed = time.monotonic() - self._saved_at
-        is_time = elapsed >= 60 * self._options.every_minutes or self._storage.has_failed_save
+        is_time = elapsed >= 60 * self._options.every_minutes
+        is_time = is_time or (self._options.background and self._storage.has_failed_save)
         may_save = elapsed >= self._options.min_seconds
         signal, *timers = self._flags.agree([preemption.received(), is_time, may_save])
         if signal:

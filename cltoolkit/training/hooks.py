@@ -4,13 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
 from cltoolkit.checkpointing.callbacks import CallbackState
 from cltoolkit.checkpointing.modules import Tracker, not_restorable
-from cltoolkit.data.user_code.seeding import seed_generators
+from cltoolkit.data.user_code.seeding import seed_for_training
 from cltoolkit.strategies.base import Callback, adapt_model, members, overrides
 from cltoolkit.strategies.phase import Phase
 from cltoolkit.strategies.rows import Context
@@ -19,13 +17,6 @@ from cltoolkit.training.long_hooks import LongHooks
 from cltoolkit.training.optim.learner import Learner
 from cltoolkit.training.position import Position
 from cltoolkit.training.setup import Setup
-
-
-def seed_torch(key: int, device: torch.device) -> None:
-    """Seed the CPU and this rank's device. `torch.manual_seed` is far slower."""
-    torch.default_generator.manual_seed(key)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(key)
 
 
 class Hooks:
@@ -67,8 +58,7 @@ class Hooks:
     def seed(self, *occasion: int | str) -> None:
         """Let a hook draw the same random numbers on all ranks, and after a resume."""
         key = key_of(occasion[0], self._seed, self._context.experience.index, *occasion[1:])
-        seed_generators(key)
-        seed_torch(key, self._learner.device)
+        seed_for_training(key, key, self._learner.device)
 
     def begin_experience(self) -> None:
         owners = self.owners_of("begin_experience")

@@ -130,7 +130,7 @@ class Loop:
             self.position.next_epoch()
 
     def evaluate_if_steps_are_due(self) -> None:
-        if self.evaluator.steps_are_due(self.position.step):
+        if self.setup.eval.every_steps and self.evaluator.steps_are_due(self.position.step):
             self.monitor.log_training()
             with self.monitor.clock(running=False):
                 self.monitor.log(self.evaluator.anytime())

@@ -73,6 +73,8 @@ class ModelRunner:
 
     def _run(self, x: Any, forward: Callable[[], Any]) -> Any:
         rows = fields.row_count(x)
+        if rows and self._invariant is None and not self._learner.special_layers.exist:
+            return forward()
         with (
             self._learner.special_layers.adjusted(rows),
             nullcontext() if self._invariant is None else self._invariant.forward(x),

@@ -11,7 +11,7 @@ from cltoolkit import distributed
 from cltoolkit.augment.pipelines import Pipelines
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.keys import key_of
-from cltoolkit.data.user_code.seeding import seed_generators
+from cltoolkit.data.user_code.seeding import seed_for_training
 from cltoolkit.loading.batch import Batch
 from cltoolkit.loading.engine import Engine
 from cltoolkit.strategies.base import Strategy
@@ -19,7 +19,6 @@ from cltoolkit.strategies.rows import Columns, Context
 from cltoolkit.strategies.step import Layout, Step
 from cltoolkit.training.batches.feed import Feed, weighted
 from cltoolkit.training.checks.unoptimized import UnoptimizedParameterCheck
-from cltoolkit.training.hooks import seed_torch
 from cltoolkit.training.monitor import Monitor
 from cltoolkit.training.optim.learner import Learner
 from cltoolkit.training.optim.schedules import Schedules
@@ -71,9 +70,9 @@ class Steps:
         for batch in phase.feed.batches(self._engine, phase.pipelines, position):
             self._monitor.begin_step(sum(batch.local_counts), waited=time.perf_counter() - asked)
             # Python and numpy draw the same on all ranks. torch does not, as dropout is per row.
-            seed_generators(self._shared_key + position.step)
-            seed_torch(self._own_key + position.step, self._learner.device)
-            self._updates.begin_step(self._shared_key + position.step)
+            key = self._shared_key + position.step
+            seed_for_training(key, self._own_key + position.step, self._learner.device)
+            self._updates.begin_step(key)
             cut = phase.feed.cut(batch, position, self._objective)
             if self._objective.counts_tokens and cut.layout.weights is not None:
                 self._monitor.count_tokens(cut.layout.weights.sum())
@@ -94,12 +93,16 @@ class Steps:
         return step
 
     def train(self, step: Step) -> None:
+        train_step: Callable[[Step], Any] = self._strategy.train_step
         invariant = self._updates.invariant
-        with (
-            self._learner.special_layers.adjusted(),
-            nullcontext() if invariant is None else invariant.step(),
-        ):
-            returned: Any = self._strategy.train_step(step)  # type: ignore[func-returns-value]
+        if invariant is None and not self._learner.special_layers.exist:
+            returned = train_step(step)
+        else:
+            with (
+                self._learner.special_layers.adjusted(),
+                nullcontext() if invariant is None else invariant.step(),
+            ):
+                returned = train_step(step)
         if returned is not None:
             self._refuse_unused_loss(returned)
         self._updates.end_step()
@@ -120,5 +123,7 @@ class Steps:
 
     def end(self) -> None:
         self._monitor.end_step(self._updates.loss, self._updates.rate)
-        self._schedules.after_step()
-        self._unoptimized.check_once()
+        if self._schedules.scheduler is not None:
+            self._schedules.after_step()
+        if not self._unoptimized.is_checked:  # after the first step of a phase
+            self._unoptimized.check()

@@ -71,6 +71,6 @@ def test_a_slow_gpu_counts_as_its_ranks_work(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: None)
     timer = ForwardTimer(torch.device("cuda"))
     for _ in range(3):
-        with timer.timing():
-            pass
+        timer.start()
+        timer.stop()
     assert (timer.take(), timer.take()) == (120, 0)

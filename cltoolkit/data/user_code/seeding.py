@@ -28,6 +28,15 @@ def seed_generators(key: int, own: Generators = _NONE) -> None:
         _seed(generator, key_of(key, path))
 
 
+def seed_for_training(shared_key: int, torch_key: int, device: torch.device) -> None:
+    """Seed Python, numpy, and torch on the CPU and `device`. `torch.manual_seed` is far slower."""
+    random.seed(shared_key)
+    np.random.seed(shared_key % 2**32)
+    torch.default_generator.manual_seed(torch_key)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(torch_key)
+
+
 @contextmanager
 def seeded(key: int, own: Generators = _NONE) -> Iterator[None]:
     """Seed the generators for a block, and leave them as they were."""

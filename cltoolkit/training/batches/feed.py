@@ -72,6 +72,7 @@ class Feed:
     ) -> None:
         """With `steps`, there is one epoch of so many, in which each group goes round as needed."""
         self._experience = experience
+        self._world = distributed.world_size()
         self._key = key_of("feed", seed, experience.index, *([phase] if phase else []))
         self._joint_groups = sum(group.joint for group in groups)
         self.views = Views(groups)
@@ -144,7 +145,7 @@ class Feed:
 
     def _first_row(self, position: Position) -> int:
         """This rank has the rows `[first::world]` of the step's global batch."""
-        if not distributed.has_peers():
+        if self._world == 1:
             return 0
         epoch, step = self.place(position)
         ranks = distributed.rank(), distributed.world_size()
@@ -161,7 +162,7 @@ class Feed:
             batch.global_counts[:groups],
             self._joint_groups,
             first,
-            distributed.world_size(),
+            self._world,
         )
         columns = Columns(x, batch.y, batch.task, batch.index, self._keys(batch, layout))
         later = self.views.cut(columns, batch.local_counts) if self.views.later else []

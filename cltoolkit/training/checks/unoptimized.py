@@ -36,11 +36,11 @@ class UnoptimizedParameterCheck:
         self._owners = owners
         self._learner = learner
         self._noted: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._is_checked = True
+        self.is_checked = True
 
     def note(self) -> None:
         """Call it as a phase begins."""
-        self._is_checked = False
+        self.is_checked = False
         self._noted = {name: (weight, weight.detach().clone()) for name, weight in self._found()}
 
     def _found(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -62,13 +62,8 @@ class UnoptimizedParameterCheck:
         is_copy = type(module) is type(model) and names <= dict(model.named_parameters()).keys()
         return is_copy or not module.training
 
-    def check_once(self) -> None:
-        """Check after the first step of a phase."""
-        if not self._is_checked:
-            self.check()
-
     def check(self) -> None:
-        self._is_checked = True
+        self.is_checked = True
         learner = self._learner
         if not self._noted and not learner.thawed_outside:
             return

@@ -105,7 +105,7 @@ def check_maker(make: Any) -> None:
 class Schedules:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._scheduler: Any = None
+        self.scheduler: Any = None
         self._is_named = False
         self._by_epoch = False
         self._length = Length(1, 1)
@@ -142,12 +142,12 @@ class Schedules:
         ]
         self._length = length
         if saved is not None and self._continues(saved):
-            if self._is_named and self._scheduler is not None:  # its rates follow from the step
+            if self._is_named and self.scheduler is not None:  # its rates follow from the step
                 in_use = [own | {"lr": g["lr"]} for own, g in zip(in_use, groups, strict=True)]
             self._set(in_use)
             if saved["scheduler"] is not None:
-                made = self._scheduler.state_dict()  # it has the functions
-                self._scheduler.load_state_dict(Unpacker().unpack(saved["scheduler"], made, ""))
+                made = self.scheduler.state_dict()  # it has the functions
+                self.scheduler.load_state_dict(Unpacker().unpack(saved["scheduler"], made, ""))
         elif make is not None and not self.watches:  # a new schedule joins a phase that has begun
             taken = min(epoch, length.epochs) if self._by_epoch else min(start, length.steps)
             for _ in range(taken):
@@ -156,7 +156,7 @@ class Schedules:
             yield
         finally:
             self._set(self._before)
-            self._scheduler = None
+            self.scheduler = None
             self._before = None
 
     def _continues(self, saved: dict[str, Any]) -> bool:
@@ -165,7 +165,7 @@ class Schedules:
         return not has_own_length or saved.get("length") in (None, tuple(self._length))
 
     def _owns(self, key: str, value: Any, before: dict[str, Any]) -> bool:
-        is_scheduled = key == "lr" and self._scheduler is not None
+        is_scheduled = key == "lr" and self.scheduler is not None
         return is_scheduled or key not in before or repr(value) != repr(before[key])
 
     def _set(self, settings: list[dict[str, Any]]) -> None:
@@ -195,25 +195,26 @@ class Schedules:
         for group in self._optimizer.param_groups:
             group.pop("initial_lr", None)  # or a scheduler would start from an earlier one's
         if make is None:
-            self._scheduler = LambdaLR(
+            self.scheduler = LambdaLR(
                 self._optimizer, lambda step: rate_factor(options, start + step, length)
             )
             return
-        self._scheduler = make(self._optimizer, length.epochs if self._by_epoch else length.steps)
-        if getattr(self._scheduler, "optimizer", None) is not self._optimizer:
+        self.scheduler = make(self._optimizer, length.epochs if self._by_epoch else length.steps)
+        if getattr(self.scheduler, "optimizer", None) is not self._optimizer:
             raise InputError(
-                f"The scheduler function returns a {type(self._scheduler).__name__}. It must "
+                f"The scheduler function returns a {type(self.scheduler).__name__}. It must "
                 "return a scheduler of the optimizer that it is given."
             )
 
     def after_step(self) -> None:
-        scheduler = self._scheduler
-        if scheduler is not None and len(self._rates()) > len(self._before or ()):
+        scheduler = self.scheduler
+        assert scheduler is not None
+        if len(self._rates()) > len(self._before or ()):
             raise InputError(
                 "A part with optimizer settings of its own was attached in mid-phase, and the "
                 "phase's schedule does not cover it. Attach it in adapt_model or end_phase."
             )
-        if scheduler is None or self._by_epoch or isinstance(scheduler, ReduceLROnPlateau):
+        if self._by_epoch or isinstance(scheduler, ReduceLROnPlateau):
             return
         if self._is_named and self._rates() != scheduler.get_last_lr():
             raise InputError(
@@ -228,30 +229,30 @@ class Schedules:
     @property
     def watches(self) -> str | None:
         """The mode, "min" or "max", of a scheduler that needs a figure after each epoch."""
-        return self._scheduler.mode if isinstance(self._scheduler, ReduceLROnPlateau) else None
+        return self.scheduler.mode if isinstance(self.scheduler, ReduceLROnPlateau) else None
 
     def after_epoch(self, figure: float | None) -> None:
         if self.watches:
-            self._scheduler.step(figure)
+            self.scheduler.step(figure)
         elif self._by_epoch:
             self._step()
 
     def _step(self) -> None:
-        if getattr(self._scheduler, "_step_count", 0) > 1:
-            self._scheduler.step()
+        if getattr(self.scheduler, "_step_count", 0) > 1:
+            self.scheduler.step()
             return
         # torch warns if the optimizer has not stepped before, as when fp16 overflows at once.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            self._scheduler.step()
+            self.scheduler.step()
 
     def state_dict(self) -> dict[str, Any] | None:
         if self._before is None:
             return self._saved
-        is_own = self._scheduler is not None and not self._is_named
+        is_own = self.scheduler is not None and not self._is_named
         return {
             "length": tuple(self._length),
             "before": packed_state(self._before, "the optimizer"),
-            "scheduler": packed_state(self._scheduler.state_dict(), "the scheduler")
+            "scheduler": packed_state(self.scheduler.state_dict(), "the scheduler")
             if is_own
             else None,
         }

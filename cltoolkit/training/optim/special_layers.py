@@ -28,6 +28,7 @@ class SpecialLayers:
         self._synced = [m for m in self._names if isinstance(m, kind) and distributed.has_peers()]
         self._local = [layer for layer in self._names if layer not in self._synced]
         self._recurrent = [layer for _, layer in named if isinstance(layer, nn.RNNBase)]
+        self.exist = bool(self._names or self._recurrent)
         self._starved: list[_BatchNorm] = []  # get single rows of full batches
         self._is_adjusted = False
         self._order = CallOrder(

@@ -32,7 +32,8 @@ class Updates:
         options = learner.options
         self.invariant = invariant
         self.micro_batches = options.accumulate
-        self.scaler = torch.amp.GradScaler(learner.device.type, enabled=options.precision == "fp16")
+        self._is_scaled = options.precision == "fp16"
+        self.scaler = torch.amp.GradScaler(learner.device.type, enabled=self._is_scaled)
         self.cache_version = 0  # forward passes of one version may be used again
         self.is_updating = False
         self.compiled: Callable[..., Any] | None = None  # the model, while a loss is computed
@@ -69,7 +70,8 @@ class Updates:
         self.loss = None
         self.rate = self._learner.optimizer.param_groups[0]["lr"]
         graph.begin_step()
-        self._learner.special_layers.begin_step()
+        if self._learner.special_layers.exist:
+            self._learner.special_layers.begin_step()
         self._backward_passes = 0
         self.cache_version = self._version_of_loss = next(self._versions)
 
@@ -123,12 +125,13 @@ class Updates:
         if afresh:
             self.cache_version = next(self._versions)
         self._version_of_loss = self.cache_version
-        if self._since_update and self.scaler.is_enabled():
+        if self._since_update and self._is_scaled:
             self._scale_gradients_again()
         loss = self._backward(losses)
         self.loss = loss + self.loss if self._since_update and self.loss is not None else loss
         self._since_update.append(losses)
-        self.scaler.unscale_(self._learner.optimizer)
+        if self._is_scaled:
+            self.scaler.unscale_(self._learner.optimizer)
         return loss
 
     def _backward(self, losses: Sequence[Loss]) -> torch.Tensor:
@@ -138,7 +141,7 @@ class Updates:
             loss = self._computed(function)
             loss = loss if len(losses) == 1 else loss / len(losses)
             values.append(loss.detach())
-            return self.scaler.scale(loss)
+            return self.scaler.scale(loss) if self._is_scaled else loss
 
         self._backward_passes += 1
         self._sync.backward([partial(scaled, function) for function in losses])
@@ -149,9 +152,15 @@ class Updates:
         self._draws[True] = 0
         self.compiled = self._compiled_model
         try:
-            with self._forward_timer.timing(), self._numbered(), self._recomputing():
+            self._forward_timer.start()
+            if self.invariant is None and not self._recomputed:
                 loss = function()
-            self._learner.special_layers.end_loss()
+            else:
+                with self._numbered(), self._recomputing():
+                    loss = function()
+            self._forward_timer.stop()
+            if self._learner.special_layers.exist:
+                self._learner.special_layers.end_loss()
         finally:
             self._in_loss = False
             self.compiled = None
@@ -187,7 +196,7 @@ class Updates:
 
     def update(self) -> None:
         if not self._since_update:  # the strategy has called torch's backward, or set `.grad`
-            if self.scaler.is_enabled() or self._needs_closure:
+            if self._is_scaled or self._needs_closure:
                 raise InputError("With fp16 or LBFGS, call step.backward before step.update.")
             self._sync.average_users_gradients()
         self._clip()
@@ -196,9 +205,11 @@ class Updates:
         try:
             if self._needs_closure:
                 self._learner.optimizer.step(self._closure())
-            else:
+            elif self._is_scaled:
                 self.scaler.step(self._learner.optimizer)
                 self.scaler.update()
+            else:
+                self._learner.optimizer.step()
         finally:
             self.is_updating = False
         self._since_update = []
@@ -233,7 +244,7 @@ class Updates:
         named = self._learner.parameters
         scaled = self.scaler.scale(loss)
         gradients = self._learner.parallelism.gradient(scaled, list(named.values()), create_graph)
-        if self.scaler.is_enabled():
+        if self._is_scaled:
             scale = self._scale()
             gradients = [(gradient / scale).nan_to_num(0, 0, 0) for gradient in gradients]
         return dict(zip(named, gradients, strict=True))
@@ -258,7 +269,7 @@ class Updates:
         settings = [optimizers.settings_of(group) for group in optimizer.param_groups]
         own = self.scaler, self.loss, self._since_update, self._has_old_gradients
         versions = self.cache_version, self._version_of_loss
-        if self.scaler.is_enabled():
+        if self._is_scaled:
             scale = self._scale()
             self.scaler = torch.amp.GradScaler(self._learner.device.type)
             self._scale()  # it makes its tensors at its first use
