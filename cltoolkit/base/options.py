@@ -219,8 +219,8 @@ def _explain(
     if problem["type"] == "model_type":
         key = problem["loc"][-1]
         value = problem["input"]
-        field = owner.model_fields.get(key)
-        has_name = "name" in getattr(field and field.annotation, "model_fields", ())
+        section = getattr(owner.model_fields.get(key), "annotation", None)
+        has_name = "name" in getattr(section, "model_fields", ())
         example = f", as in {key}.name={value}" * has_name
         return f"{where} is {value!r}. It should be a table of settings{example}."
     if problem["type"] in ("int_type", "float_type") and isinstance(problem["input"], str):
