@@ -11,11 +11,10 @@ import torch
 
 import cltoolkit as cl
 from cltoolkit.base import run_files
-from cltoolkit.base.migrations import _with_data_keys
+from cltoolkit.base.migrations import _with_data_keys, take_data_check
 from cltoolkit.checkpointing import serialization
 from cltoolkit.experiment.build import train
 from cltoolkit.experiment.config import load_config
-from cltoolkit.training.position import Position
 from cltoolkit.training.stream import walk
 from tests import stored, stored_configs, toys
 from tests.commands import in_process, run
@@ -50,17 +49,14 @@ def test_the_current_formats_have_a_fixture():
     assert run_files.read_json(FIXTURES[-1] / "stopped/run.json")["format"] == run_files.FORMAT
 
 
-def test_a_position_of_0_1_is_checked_by_both_of_its_keys_and_then_forgets_them():
-    def stop_of(shift):
+def test_a_position_of_0_1_is_checked_by_both_of_its_keys():
+    def is_same(shift):
         rows = [({"a": torch.ones(2) * (n + shift)}, n % 2) for n in range(4)]
-        return next(walk(cl.benchmarks.from_stream([rows], rows).stream, legacy_until=0))
+        item = next(walk(cl.benchmarks.from_stream([rows], rows).stream))
+        saved = {"data": 9054933126754427893, "finer_data": 7790792629815381703}  # by 0.1
+        return take_data_check(_with_data_keys(saved))(item.new_data)
 
-    saved = {"data": 9054933126754427893, "finer_data": 7790792629815381703}  # by 0.1
-    position = Position(**_with_data_keys(saved))
-    assert position.has_data_of(stop_of(0))
-    assert not position.has_data_of(stop_of(1))
-    position.begin_experience(stop_of(1))  # as a run that stopped before its first experience
-    assert position.has_data_of(stop_of(1))
+    assert is_same(0) and not is_same(1)
 
 
 @each_format

@@ -18,7 +18,7 @@ from cltoolkit.training.monitor import Monitor
 REFERENCE = Path(__file__).parents[2] / "examples/split_fashion_mnist.toml"
 CALLS = {
     "Checkpoints": (Checkpointer, "save"),
-    "Signal checks": (Checkpointer, "_pause"),
+    "Signal checks": (Checkpointer, "_checkpoint_if_due"),
     "Logging": (Monitor, "log_training"),
 }
 ROUNDS = 7

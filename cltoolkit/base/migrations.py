@@ -1,17 +1,18 @@
 """Bring what earlier releases stored up to date: checkpoints, results.json and run.json.
 
-This is the only file that knows the earlier formats. It loads no torch.
+This is the only file that reads their earlier formats. It loads no torch.
 """
 
 import io
 import zipfile
 import zlib
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from cltoolkit.base import run_files
+from cltoolkit.base.keys import key_of
 from cltoolkit.base.options import flattened
 from cltoolkit.base.version import VERSION
 
@@ -28,6 +29,7 @@ STORED_IN_ARGS = {
     "model": ("freeze", "head", "lora"),
     "strategy": ("exemplars_per_class", "margin", "share"),
 }
+_DATA_KEYS = "earlier_data_keys"
 _END_OF_ARCHIVE = b"PK\x05\x06"  # begins the last 22 bytes of a zip file
 
 
@@ -146,9 +148,32 @@ def _packed(value: Any) -> tuple[str, Any]:
 
 
 def _with_data_keys(saved: Tree) -> Tree:
-    """0.1 knew its data by other keys, which `Position` compares once and then replaces."""
-    names = {"data": "legacy_data", "finer_data": "legacy_nested"}
-    return {names.get(name, name): value for name, value in saved.items()}
+    """0.1 knew its data by other keys, which `take_data_check` compares once."""
+    if "data" not in saved:
+        return saved
+    rest = {name: value for name, value in saved.items() if name not in ("data", "finer_data")}
+    return rest | {_DATA_KEYS: (saved["data"], saved.get("finer_data"))}
+
+
+def take_data_check(saved: Tree) -> Callable[[Sequence[Any]], bool] | None:
+    """Take 0.1's keys of the data out of a position or results, if it has any.
+
+    Returns:
+        A function to call with each experience's datasets in turn. It says whether the data up to
+        there has those keys.
+    """
+    if _DATA_KEYS not in saved:
+        return None
+    expected, expected_nested = saved.pop(_DATA_KEYS)  # format 1 and results.json have only one
+    data = nested = 0
+
+    def add(datasets: Sequence[Any]) -> bool:
+        nonlocal data, nested
+        data = key_of(data, *(each.legacy_fingerprint() for each in datasets))
+        nested = key_of(nested, *(each.legacy_nested_fingerprint() for each in datasets))
+        return data == expected and expected_nested in (None, nested)
+
+    return add
 
 
 # results.json

@@ -141,7 +141,9 @@ class CallbackState:
                 return "teacher", _module_state(value.model, structure)
             if isinstance(value, nn.Module):
                 state = _own_module_state(value, name, has_a_place)
-                return "module", state | {"on_host": _is_beside_a_gpu(value, self._context.device)}
+                on_host = _is_beside_a_gpu(value, self._context.device)
+                buffers = [key for key, _ in value.named_buffers() if key in state["weights"]]
+                return "module", state | {"on_host": on_host, "buffers": buffers}
             if is_record(value) or (isinstance(value, LRScheduler) and not is_made_again):
                 return packer.pack_fields(value, name)
             if _has_state(value):

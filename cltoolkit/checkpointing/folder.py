@@ -63,7 +63,7 @@ def of_experience(folder: Path, results: State | None, experience: int) -> Path:
     if not (path := folder / kept_checkpoint_name(experience)).exists():
         raise InputError(
             f"{folder.parent} has no checkpoint of experience {experience}. To keep one for each, "
-            'train with checkpoint={"each_experience": True}.'
+            "set checkpoint.each_experience. A run that started from another has only its own."
         )
     return path
 

@@ -9,7 +9,7 @@ from cltoolkit.base.errors import InputError
 from cltoolkit.base.options import CheckpointOptions
 from cltoolkit.checkpointing import folder, shards
 from cltoolkit.checkpointing.background import Background
-from cltoolkit.checkpointing.reading import Origin
+from cltoolkit.checkpointing.reading import LoadedFiles
 from cltoolkit.checkpointing.state import State
 from cltoolkit.parallel.base import Parallelism
 
@@ -26,14 +26,14 @@ class CheckpointManager:
         options: CheckpointOptions,
         parallelism: Parallelism,
         shareable: Container[str],
-        origin: Origin | None,
+        loaded: LoadedFiles | None,
         protected: str | None,
     ) -> None:
         """Take over the folder `path`, which rank 0 has locked.
 
         Args:
             shareable: The digests of the tensors that checkpoints may share.
-            origin: The checkpoint in that folder from which the run resumes.
+            loaded: The checkpoint in that folder from which the run resumes.
             protected: The name of a checkpoint that is neither replaced nor deleted.
         """
         self._is_in_background = options.background
@@ -41,13 +41,13 @@ class CheckpointManager:
         self._files = None
         self._shards = None
         if distributed.rank() == 0:
-            frozen = origin.frozen if origin else {}
+            frozen = loaded.frozen if loaded else {}
             self._files = folder.Writer(path, options.keep, shareable, frozen, protected)
-            for damaged in filter(Path.exists, origin.skipped if origin else ()):
+            for damaged in filter(Path.exists, loaded.skipped if loaded else ()):
                 damaged.replace(damaged.with_suffix(".damaged"))
         if not parallelism.has_whole_weights:
             _require_visible(path)
-            self._shards = shards.Writer(path, shareable, origin.shards if origin else {})
+            self._shards = shards.Writer(path, shareable, loaded.shards if loaded else {})
 
     @property
     def has_failed(self) -> bool:

@@ -5,6 +5,7 @@ of each attribute as the program first made it, which tells the two apart.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -12,7 +13,8 @@ from cltoolkit.base.errors import InputError
 from cltoolkit.checkpointing.values import Packed, digest, leaves, tensor_of
 
 Attributes = dict[str, Packed]
-Digests = dict[str, tuple[str, str]]  # by path: of an attribute, and of all in it but its tensors
+# By path: of an attribute, of all in it but its tensors, and of its buffers if it is a module.
+Digests = dict[str, tuple[str, str, str]]
 
 _WITH_OWN_STATE = ("module", "teacher", "state", "generator")
 
@@ -27,18 +29,21 @@ def apply(owner: str, saved: Attributes, before: Digests, initial: Attributes) -
     for path, holder, name in _places(saved):
         if path not in before or path not in new:
             continue
-        whole, without_tensors = _digests(new[path])
+        whole, without_tensors, buffers = _digests(new[path])
         has_other_form = without_tensors != before[path][1]
+        has_other_buffers = buffers != before[path][2]
         if digest(holder[name]) == before[path][0]:
             # A module's other first weights may only be other random ones.
             has_other_values = whole != before[path][0] and new[path][0] not in _WITH_OWN_STATE
             if has_other_form or has_other_values:
                 holder[name] = new[path]
-        elif has_other_form:
+            elif has_other_buffers:
+                holder[name][1]["weights"].update(_buffers_of(new[path]))
+        elif has_other_form or has_other_buffers:
             raise InputError(
-                f"{owner}.{path} now starts otherwise, but training has changed it since, so the "
-                "checkpoint would overwrite it. Restore its setting, or train a new run from the "
-                "beginning."
+                f"The program gives {owner}.{path} another value than it did. Training has changed "
+                "that attribute too, so the checkpoint would overwrite the new value. Restore the "
+                "setting, or train a new run from the beginning."
             )
 
 
@@ -50,9 +55,15 @@ def not_recorded() -> InputError:
     )
 
 
-def _digests(packed: Packed) -> tuple[str, str]:
+def _digests(packed: Packed) -> tuple[str, str, str]:
     others = [leaf for leaf in leaves(packed) if not isinstance(tensor_of(leaf), torch.Tensor)]
-    return digest(packed), digest(others)
+    return digest(packed), digest(others), digest(_buffers_of(packed))
+
+
+def _buffers_of(packed: Packed) -> dict[str, Any]:
+    kind, content = packed
+    names = content.get("buffers", ()) if kind == "module" else ()
+    return {name: content["weights"][name] for name in names}
 
 
 def _places(attributes: Attributes, prefix: str = "") -> Iterator[tuple[str, Attributes, str]]:

@@ -21,7 +21,7 @@ from cltoolkit.checkpointing.state import State
 from cltoolkit.parallel.base import Parallelism
 
 
-class Origin(NamedTuple):
+class LoadedFiles(NamedTuple):
     """Where a checkpoint was read from, and what of its folder is known to be whole or damaged."""
 
     path: Path
@@ -32,7 +32,7 @@ class Origin(NamedTuple):
 
 class Loaded(NamedTuple):
     state: State
-    origin: Origin
+    loaded: LoadedFiles
 
 
 def load_first(
@@ -45,15 +45,15 @@ def load_first(
         model: As the program has made it. It stands in for damaged frozen weights.
     """
     files: list[bytes] = []
-    origin = distributed.run_on_rank0(lambda: _read_first(candidates(), model, files))
+    loaded = distributed.run_on_rank0(lambda: _read_first(candidates(), model, files))
     checkpoint, *frozen = _broadcast(files)
     state = serialization.from_bytes(checkpoint)
     tensors = {key: t for data in frozen for key, t in serialization.from_bytes(data).items()}
-    tensors |= shards.read(origin.path.parent, origin.shards, parallelism)
+    tensors |= shards.read(loaded.path.parent, loaded.shards, parallelism)
     if tensors:
         state = {key: part for key, part in state.items() if key not in ("frozen", "shards")}
         state = pytree.tree_map_only(str, lambda text: tensors.get(text, text), state)
-    return Loaded(migrations.checkpoint(state), origin)
+    return Loaded(migrations.checkpoint(state), loaded)
 
 
 def load_file(path: Path) -> Any:
@@ -72,23 +72,23 @@ def _broadcast(files: list[bytes]) -> list[bytes]:
     ]
 
 
-def _read_first(candidates: list[Path], model: nn.Module, files: list[bytes]) -> Origin:
+def _read_first(candidates: list[Path], model: nn.Module, files: list[bytes]) -> LoadedFiles:
     """Add the bytes of the checkpoint and of its frozen weights to `files`."""
     skipped: dict[Path, DamagedError] = {}
     for path in candidates:
         try:
-            contents, origin = _read(path, model)
+            contents, loaded = _read(path, model)
         except DamagedError as error:
             skipped[path] = error
             continue
         for damage in skipped.values():
             log.warning(f"{damage.what}. Falling back to {path.name}.")
         files += contents
-        return origin._replace(skipped=list(skipped))
+        return loaded._replace(skipped=list(skipped))
     raise skipped[candidates[0]]
 
 
-def _read(path: Path, model: nn.Module) -> tuple[list[bytes], Origin]:
+def _read(path: Path, model: nn.Module) -> tuple[list[bytes], LoadedFiles]:
     contents = [serialization.read_whole(path)]
     metadata = serialization.read_metadata(path)
     _check_format(path, metadata.get("format", 0), contents[0])
@@ -110,7 +110,7 @@ def _read(path: Path, model: nn.Module) -> tuple[list[bytes], Origin]:
             contents.append(_from_model(lost, model, part["shard_count"], error))
         else:
             raise serialization.damaged(file)
-    return contents, Origin(path, frozen, manifest, [])
+    return contents, LoadedFiles(path, frozen, manifest, [])
 
 
 def _check_format(path: Path, version: int, data: bytes) -> None:

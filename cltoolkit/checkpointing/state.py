@@ -28,4 +28,10 @@ class TrainState:
 
     def state_of(self, part: Stateful, checkpoint: State) -> Any:
         """Return what `checkpoint` holds of one part."""
-        return next(checkpoint[key] for key, own in self._parts.items() if own is part)
+        return checkpoint[self._key_of(part)]
+
+    def replace(self, part: Stateful, checkpoint: State, state: Any) -> None:
+        checkpoint[self._key_of(part)] = state
+
+    def _key_of(self, part: Stateful) -> str:
+        return next(key for key, own in self._parts.items() if own is part)

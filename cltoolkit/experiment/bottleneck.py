@@ -55,7 +55,7 @@ def measure(config: Config, seconds: float) -> Speeds:
     parallelism = parallelism_for(setup.train, device)
     UserObjects(setup).prepare(parallelism, is_resumed=False)
     logger = MetricsLogger((), WandbOptions())
-    run = build_run(setup, benchmark, parallelism, MemoryStorage(), logger, None, False)
+    run = build_run(setup, benchmark, parallelism, MemoryStorage(), logger, None)
     pipelines = setup.pipelines(benchmark.transform)
     data = benchmark.stream[0].train.compact()
 

@@ -28,7 +28,7 @@ from cltoolkit.sampling.permutation import shuffled
 from cltoolkit.training import Results, Trainer
 from cltoolkit.training.branching import checkpoint_after
 from cltoolkit.training.optim.schedules import check_lengths
-from cltoolkit.training.trainer import settings_of
+from cltoolkit.training.trainer import identity_of
 
 
 def train(
@@ -86,7 +86,7 @@ def build(config: Config) -> tuple[Trainer, Benchmark]:
 
 def settings_for(config: Config) -> Settings:
     """Return all that training would compare with a stored run, the user's code included."""
-    return settings_of(*build(config))
+    return identity_of(*build(config))
 
 
 def _given(section: Part) -> dict[str, Any]:

@@ -19,7 +19,8 @@ from cltoolkit.experiment.schema import Config
 from cltoolkit.launchers import scripts, sweeps
 from cltoolkit.launchers.profile import Profile, with_variables
 from cltoolkit.launchers.scripts import Script
-from cltoolkit.recording.settings import CODE, Settings
+from cltoolkit.recording.differences import CODE
+from cltoolkit.recording.settings import Settings
 
 Axes = Mapping[str, Iterable[Any]]
 

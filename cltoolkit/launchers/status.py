@@ -264,7 +264,11 @@ def _state(run: Path, record: JobRecord | None, queue: Queue | None) -> JobState
         return JobState("running")
     try:
         if _has_finished(run, record):  # even if SLURM has queued it once more
-            return JobState("finished", is_leaving=entry is not None and entry.is_running)
+            is_extended = (run / run_files.EXTENSION).exists()
+            reason = (
+                "These figures are of its extension, which has stopped." if is_extended else None
+            )
+            return JobState("finished", reason, is_leaving=entry is not None and entry.is_running)
     except InputError as error:
         damage = JobState("failed", str(error))
     if record and entry and not entry.has_ended:

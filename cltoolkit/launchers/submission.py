@@ -15,7 +15,7 @@ import cloudpickle
 
 from cltoolkit.base import files, run_files, secrets
 from cltoolkit.base.console import log, warn_once
-from cltoolkit.base.errors import InputError, whole_number
+from cltoolkit.base.errors import InputError, explained, whole_number
 from cltoolkit.experiment.schema import Config
 from cltoolkit.launchers import local, records, runs, scripts, slurm, status, sweeps
 from cltoolkit.launchers.profile import Profile, load_profile
@@ -25,7 +25,7 @@ from cltoolkit.launchers.scripts import Script
 from cltoolkit.launchers.snapshot import Snapshot, take_snapshot
 from cltoolkit.launchers.status import RunStatus
 from cltoolkit.launchers.task_file import TaskSpec
-from cltoolkit.recording.settings import worded
+from cltoolkit.recording.differences import worded
 
 PathLike = str | os.PathLike[str]
 
@@ -283,12 +283,8 @@ def _launch(
 
 
 def _lock(folder: Path, stack: ExitStack) -> None:
-    try:
+    with explained(f"{folder} cannot be written", "Choose another output."):
         stack.enter_context(files.locked(folder / JOBS / ".lock"))
-    except OSError as error:
-        raise InputError(
-            f"{folder} cannot be written: {error.strerror}. Choose another output."
-        ) from None
 
 
 def _task(run: PlannedRun, home: Path, snapshot: Snapshot, profile: Profile | None) -> TaskSpec:

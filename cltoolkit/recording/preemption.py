@@ -22,6 +22,7 @@ _received = 0
 _received_at = 0.0
 _listening = False
 _listeners = 0  # counts the calls of `listening`, so that none sees an earlier one's signal
+_has_raised = 0  # the signal for which `interrupting` has raised
 _must_raise = False  # from the handler
 _announced = 0  # the signal for which `stop_requested` has said True
 _trainer_has_heard = False  # a signal, while `stop_requested` had the handlers
@@ -75,7 +76,7 @@ def interrupting(seconds: float) -> Iterator[None]:
 
     Each rank leaves by itself, as from a KeyboardInterrupt, so no collective may follow.
     """
-    global _must_raise
+    global _must_raise, _has_raised
     if not _listening or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -91,6 +92,7 @@ def interrupting(seconds: float) -> Iterator[None]:
             signal.pthread_kill(threading.main_thread().ident or 0, number)
 
     watcher = threading.Thread(target=watch, name="interrupter", daemon=True)
+    _has_raised = 0
     watcher.start()
     try:
         yield
@@ -98,12 +100,15 @@ def interrupting(seconds: float) -> Iterator[None]:
         done.set()
         watcher.join()
         _must_raise = False
+    if _has_raised:  # the block has caught it, and has left its work half done
+        raise stopping.StopRequested(_has_raised)
 
 
 def _note(number: int, _: Any) -> None:
-    global _received, _received_at, _must_raise
+    global _received, _received_at, _must_raise, _has_raised
     if _must_raise:
         _must_raise = False
+        _has_raised = number
         raise stopping.StopRequested(number)
     # Launchers repeat signals, so only a later Ctrl-C means that the user will not wait.
     if number == _received == signal.SIGINT and time.monotonic() - _received_at > 1:

@@ -6,8 +6,9 @@ its own record is extension.json.
 
 import errno
 import json
+import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,11 +21,13 @@ from cltoolkit.base.errors import InputError
 from cltoolkit.base.run_files import CHECKPOINTS, CONFIG, EXTENSION, FAILURE, RESULTS, RUN
 from cltoolkit.checkpointing import folder
 from cltoolkit.recording import run_record
+from cltoolkit.recording.differences import Difference
 from cltoolkit.recording.metrics_file import strict_json
 from cltoolkit.recording.run_record import Record
-from cltoolkit.recording.settings import Difference, Settings
+from cltoolkit.recording.settings import Settings
 
 LOCK_TIMEOUT = 5  # seconds, for an earlier attempt that is just ending
+_STAGING = ".extension"
 
 
 class Contents(NamedTuple):
@@ -80,7 +83,9 @@ class RunFolder:
                     _delete_checkpoints_after(path / CHECKPOINTS, results)
             self.record = self._next_record(origin, changes)
             if results is None:
-                self._write_record()
+                (path / RESULTS).unlink(missing_ok=True)  # a damaged one
+                self._write_record(path)
+                (path / EXTENSION).unlink(missing_ok=True)
             else:
                 files.write_text(path / EXTENSION, json.dumps(self.record, indent=1))
             (path / CHECKPOINTS).mkdir(exist_ok=True)
@@ -103,23 +108,36 @@ class RunFolder:
             "settings": self._settings.decisive,
         }
 
-    def _write_record(self) -> None:
-        """Make this attempt's run the folder's own, which has not finished."""
-        (self.path / RESULTS).unlink(missing_ok=True)
-        files.write_text(self.path / RUN, json.dumps(self.record, indent=1))
-        files.write_text(self.path / CONFIG, tomli_w.dumps(self._settings.config))
-        (self.path / EXTENSION).unlink(missing_ok=True)
+    def _write_record(self, place: Path) -> None:
+        files.write_text(place / RUN, json.dumps(self.record, indent=1))
+        files.write_text(place / CONFIG, tomli_w.dumps(self._settings.config))
 
-    def end_training(self) -> None:
-        """Let an extension take the finished run's place, now that its last checkpoint is whole."""
-        if self.contents.results is not None:
-            with writing(self.path):
-                self._write_record()
-
-    def write_results(self, results: dict[str, Any]) -> None:
+    def finish(self, write_weights: Callable[[Path], None], results: dict[str, Any]) -> None:
+        """Write the weights, then the results. An extension's are moved into place at the end."""
+        is_extension = self.contents.results is not None
+        place = self.path / _STAGING if is_extension else self.path
         text = strict_json({"format": run_files.FORMAT, **results}, indent=1)
-        with writing(self.path / RESULTS):
-            files.write_text(self.path / RESULTS, text + "\n")
+        with writing(self.path):
+            shutil.rmtree(self.path / _STAGING, ignore_errors=True)
+            place.mkdir(exist_ok=True)
+        write_weights(place)
+        with writing(place / RESULTS):
+            files.write_text(place / RESULTS, text + "\n")
+            if is_extension:
+                self._write_record(place)
+                self._take_place_of_finished_run(place)
+
+    def _take_place_of_finished_run(self, staged: Path) -> None:
+        """Only renames are left. After a kill among them, the longer run resumes at its end."""
+        (self.path / RESULTS).unlink()
+        others = [p for p in staged.rglob("*") if p.is_file() and p != staged / RESULTS]
+        for path in others:
+            target = self.path / path.relative_to(staged)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(target)
+        (self.path / EXTENSION).unlink()
+        (staged / RESULTS).replace(self.path / RESULTS)
+        shutil.rmtree(staged)
 
 
 @contextmanager

@@ -8,7 +8,8 @@ from cltoolkit.base.console import log
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.run_files import CHECKPOINTS, CONFIG, EXTENSION, METRICS, MODEL, RESULTS, RUN
 from cltoolkit.checkpointing import folder
-from cltoolkit.recording.settings import Difference, Settings, worded
+from cltoolkit.recording.differences import Difference, worded
+from cltoolkit.recording.settings import Settings
 
 Record = dict[str, Any]
 

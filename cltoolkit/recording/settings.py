@@ -1,10 +1,11 @@
 """Hold a run's settings: all of them for the record, and those that must not change on a resume."""
 
 import json
-import re
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from functools import partial
+from typing import Any, Self
 
 from cltoolkit.base import migrations, secrets
 from cltoolkit.base.options import (
@@ -15,13 +16,7 @@ from cltoolkit.base.options import (
     flattened,
     without_none,
 )
-
-# Prefixes of the keys that come from the run's objects. Reports group runs by no detail.
-BUILT = "built."
-DETAIL = "built.detail."
-CODE = "built.detail.code."  # each is the digests of a function, or the members of a class
-ARGUMENT = "built.detail.argument."  # what is inside an argument of a strategy or a callback
-VALUE = "built.detail.value."  # an attribute, or a variable that users' code reads
+from cltoolkit.recording.differences import BUILT, CODE, FIRST_WEIGHTS, Difference
 
 _TABLES: dict[str, type[Section]] = {
     "checkpoint": CheckpointOptions,
@@ -40,44 +35,6 @@ _FREE = {
     *("benchmark.root", "benchmark.train_list", "benchmark.test_list"),  # the data is checked
     "benchmark.preprocessing",  # and so are the transforms
 } - {"loader.max_side"}
-# These tell how long the stream is. That it begins as it did is checked by its data.
-_OF_LENGTH = ("benchmark.take", "benchmark.experiences", "benchmark.class_order")
-# What an edit to a program changes, beside its settings: `accept_changes` is for these.
-_OF_CODE = re.compile(
-    r"built\.(detail\.(code|argument|value|strategy|model)\b"
-    r"|(detail\.)?(callback|transform|eval_transform)|collate_fn|objective\.)"
-    r"|callbacks$|train\.collate_fn$|benchmark\.(eval_)?transform$"
-)
-_MAX_NAMED = 8
-
-
-class Difference(NamedTuple):
-    key: str
-    now: Any
-    earlier: Any
-
-    @property
-    def is_code(self) -> bool:
-        return bool(_OF_CODE.match(self.key)) and not _is_head_size(self.key)
-
-    def __str__(self) -> str:
-        name = re.sub(r"^built\.(detail\.((code|argument|value)\.)?)?", "", self.key)
-        if self.key.startswith(CODE):
-            return f"the code of {name} has changed"
-        now, earlier = json.dumps(self.now), json.dumps(self.earlier)
-        if now.startswith('"#') and earlier.startswith('"#'):  # digests
-            return f"{name} has changed"
-        return f"{name} is {now}, and was {earlier}"
-
-
-def worded(differences: Sequence[Difference]) -> str:
-    """Name the most telling differences: the keys that the user wrote, before any detail."""
-
-    def depth(difference: Difference) -> int:
-        return difference.key.startswith(BUILT) + difference.key.startswith(DETAIL)
-
-    least = min(map(depth, differences))
-    return "; ".join([str(each) for each in differences if depth(each) == least][:_MAX_NAMED])
 
 
 @dataclass(frozen=True)
@@ -109,7 +66,8 @@ class Settings:
         return replace(self, decisive=self.decisive | secrets.masked(flattened(built, BUILT)))
 
     def with_train(self, values: Mapping[str, Any]) -> Self:
-        config = self.config | {"train": self.config["train"] | dict(values)}
+        table = self.config["train"]  # a user's own config may have a value of that name
+        config = self.config | {"train": table | dict(values) if isinstance(table, dict) else table}
         return replace(self, config=config, decisive=self.decisive | flattened(values, "train."))
 
     def extending(self) -> Self:
@@ -121,30 +79,31 @@ class Settings:
         earlier = migrations.settings(secrets.masked(stored))
         found = []
         for key in [*now, *(key for key in earlier if key not in now)]:
-            # What objects tell on one side only comes from another release of some library.
+            # Another release of some library may add or drop a key. For the user's objects, a
+            # key that both sides have lists the others.
             if key.startswith(BUILT) and not (key in now and key in earlier):
                 continue
             if self._may_change(key, now) or migrations.was_not_recorded(key, earlier):
                 continue
             default = self.defaults.get(key)
             difference = Difference(key, now.get(key, default), earlier.get(key, default))
-            if not _are_same(*difference):
+            if not _are_same(*difference) and not (self.may_extend and difference.is_of_length):
                 found.append(difference)
         return found
 
     def _may_change(self, key: str, now: Mapping[str, Any]) -> bool:
         if key.removeprefix("train.") in migrations.KEPT_IF_UNSET and now.get(key) is None:
             return True
-        return key in _FREE or (self.may_extend and (key in _OF_LENGTH or _is_head_size(key)))
-
-
-def _is_head_size(key: str) -> bool:
-    return key.startswith(f"{DETAIL}model") and key.endswith(".outputs")
+        return key in _FREE
 
 
 def _are_same(key: str, now: Any, earlier: Any) -> bool:
     if key.startswith(CODE) and isinstance(now, str) and isinstance(earlier, str):
         return _is_same_function(now.split(), earlier.split())
+    if key.startswith(FIRST_WEIGHTS):  # another machine may round them otherwise
+        return len(now) != len(earlier) or all(
+            map(partial(math.isclose, abs_tol=1e-5), now, earlier)
+        )
     return now == earlier or json.dumps(now) == json.dumps(earlier)  # NaN is not equal to itself
 
 

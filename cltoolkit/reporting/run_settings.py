@@ -8,7 +8,7 @@ from typing import Any
 
 from cltoolkit.base.options import flattened
 from cltoolkit.base.run_files import CONFIG
-from cltoolkit.recording.settings import ARGUMENT, BUILT, CODE, DETAIL
+from cltoolkit.recording.differences import ARGUMENT, BUILT, CODE, DETAIL
 
 
 def settings_of(
@@ -24,6 +24,7 @@ def settings_of(
         settings["code.signature"] = _digest(code)
     if record["origin"]:
         settings["start_from.step"] = record["origin"]["step"]
+        settings["start_from.signature"] = record["origin"]["signature"]
     _note_batchnorm(settings, recorded, results)
     return settings
 

@@ -96,6 +96,8 @@ def _read(folder: Path, name: str) -> Run:
         experiences = (results or (rows[-1] if rows else {})).get("experiences")
         run.settings = secrets.masked(settings_of(folder, record, experiences, results or {}))
         run.notes = _history(record)
+        if results is not None and (folder / run_files.EXTENSION).exists():
+            run.notes.append("its extension has not finished, and is left out.")
         run.state = "unfinished"
         run.reason = f"it is at step {rows[-1]['step'] if rows else 0}"
         if results is not None:

@@ -103,7 +103,8 @@ def _check(trial: Trial, ranks: int, tolerance: float) -> None:
             _check_that_it_repeats(trial)
             raise AssertionError(
                 f"{difference} after a resume. Keep all state in the strategy's attributes, not in "
-                "closures or globals. Let groups, training_phase and adapt_model change none of it."
+                "closures, globals or what not_saved names. Let groups, training_phase and "
+                "adapt_model change none of it."
             )
 
 

@@ -12,7 +12,8 @@ from cltoolkit.base.run_files import EXTENSION
 from cltoolkit.base.stopping import StopRequested
 from cltoolkit.checkpointing.state import State
 from cltoolkit.parallel.base import Parallelism
-from cltoolkit.recording.settings import Difference, Settings, worded
+from cltoolkit.recording.differences import Difference, worded
+from cltoolkit.recording.settings import Settings
 from cltoolkit.strategies.base import members, overrides
 from cltoolkit.training import branching
 from cltoolkit.training.changes import Changes
@@ -128,12 +129,12 @@ class Attempt:
         return self._resume(has_other_data)
 
     def _branch(self, path: Path) -> Results:
-        source = branching.load(path, self._parallelism, self._setup.model)
-        differences = self._differences(source.settings)
+        parent = branching.load(path, self._parallelism, self._setup.model)
+        differences = self._differences(parent.settings)
         branching.require_same_parts(path, differences)
         remedy = "put new data into further experiences"
-        self._restore(
-            source.checkpoint, Changes(str(path), differences, self._accepts_changes, remedy)
+        has_other_data = self._restore(
+            parent.checkpoint, Changes(str(path), differences, self._accepts_changes, remedy)
         )
         position = self.run.position
         if not self.run.experiences.has_next():
@@ -144,7 +145,8 @@ class Attempt:
         if position.stage == "done" and position.experience >= 0:
             self._require_extendable()
         self.run.restorer.require_same_metrics()
-        self._storage.begin(source.origin | {"step": position.step}, [])
+        changes = [{"step": position.step, "code": [], "data": True}] if has_other_data else []
+        self._storage.begin(parent.origin | {"step": position.step}, changes)
         say(f"Starting from step {position.step} of {path}")
         self.run.checkpointer.save(waits=True)  # from here on, it needs nothing of the other run
         return self._train()

@@ -1,6 +1,6 @@
 """Begin a new run from another run's checkpoint, which is only read."""
 
-import re
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,39 +10,45 @@ from torch import nn
 from cltoolkit import distributed
 from cltoolkit.base import migrations, run_files
 from cltoolkit.base.errors import InputError
+from cltoolkit.base.keys import key_of
 from cltoolkit.base.run_files import CHECKPOINTS, EXTENSION, RUN
 from cltoolkit.checkpointing import folder, reading
 from cltoolkit.checkpointing.state import State
 from cltoolkit.parallel.base import Parallelism
 from cltoolkit.recording import run_record
-from cltoolkit.recording.settings import Difference, worded
+from cltoolkit.recording.differences import DETAIL, Difference, worded
 from cltoolkit.training.storage import Storage
 
-# What a checkpoint's state belongs to, and what its evaluations so far depend on.
-_MUST_STAY = {
-    "strategy": r"built\.strategy(\.method|\.penalty)*",
-    "model": r"built\.(layers|model(\..*)?)",
-    "optimizer": r"built\.optimizer",
-    "objective": r"built\.(objective|detail\.score)",
-    "evaluation": r"eval\.(on|every|every_steps)",
-}
 
-
-class Source(NamedTuple):
+class Parent(NamedTuple):
     checkpoint: State
     settings: dict[str, Any]  # of its run
     origin: dict[str, Any]  # for the new run's record
 
 
-def load(source: Path, parallelism: Parallelism, model: nn.Module) -> Source:
+def load(source: Path, parallelism: Parallelism, model: nn.Module) -> Parent:
     """Load a checkpoint file, or the newest checkpoint of a run folder."""
     state, found = reading.load_first(lambda: _candidates(source), parallelism, model)
     run = found.path.parents[1]
     record = state["run"]
     if not record["settings"]:
         record = distributed.run_on_rank0(lambda: run_record.read(run))
-    origin = {"run": str(run), "id": record["id"], "checkpoint": found.path.name}
-    return Source(state, record["settings"], origin)
+    origin = {
+        "run": str(run),
+        "id": record["id"],
+        "checkpoint": found.path.name,
+        "was_newest": found.path != source,
+        "signature": _signature(record),
+    }
+    return Parent(state, record["settings"], origin)
+
+
+def _signature(record: State) -> str:
+    """Return a digest that the seeds of one experiment share, by which reports group branches."""
+    settings = record["settings"].items()
+    shared = {k: v for k, v in settings if "seed" not in k and not k.startswith(DETAIL)}
+    earlier = (record.get("origin") or {}).get("signature")
+    return f"#{key_of(json.dumps([shared, earlier], sort_keys=True)) % 16**6:06x}"
 
 
 def _candidates(source: Path) -> list[Path]:
@@ -66,30 +72,26 @@ def _results(run: Path) -> State | None:
 
 def checkpoint_after(run: Path, experience: int) -> Path:
     """Return the checkpoint that ended an experience of `run`, to start from."""
-    _candidates(run)
     kept = run / CHECKPOINTS / run_files.kept_checkpoint_name(experience)
-    return kept if kept.exists() else folder.of_experience(kept.parent, _results(run), experience)
+    if kept.exists() or not kept.parent.exists():  # a run that has begun may outlive it
+        return kept
+    return folder.of_experience(kept.parent, _results(run), experience)
 
 
 def require_same_parts(source: Path, differences: Sequence[Difference]) -> None:
-    for part, pattern in _MUST_STAY.items():
-        found = [each for each in differences if re.fullmatch(pattern, each.key)]
-        if found := [each for each in found if not _is_only_dropout(each)]:
-            raise InputError(
-                f"{source} is a run with another {part}: {worded(found)}. A run can start from it "
-                f"only with the same {part}. For its weights alone, load its model.pt into your "
-                "model."
-            )
+    if part := next(filter(None, (each.fixed_part for each in differences)), None):
+        named = worded([each for each in differences if each.fixed_part == part])
+        raise InputError(
+            f"{source} is a run with another {part}: {named}. A run can start from it only with "
+            f"the same {part}. For its weights alone, load its model.pt into your model."
+        )
 
 
-def _is_only_dropout(difference: Difference) -> bool:
-    """A layer is recorded as its class, then its weights' shapes, or a dropout's probability."""
-    now, earlier = difference.now, difference.earlier
-    return isinstance(now, list) and now[:-1] == earlier[:-1] and isinstance(now[-1], float | int)
-
-
-def require_apart(source: Path, output: Path) -> None:
-    if source.resolve().is_relative_to(output.resolve()) and (output / RUN).exists():
+def require_usable(source: Path, output: Path) -> None:
+    """Refuse a source before `output` is made. A run that has begun no longer needs it."""
+    if not (output / RUN).exists():
+        _candidates(source)
+    elif source.resolve().is_relative_to(output.resolve()):
         raise InputError(
             f"A run that starts from {source} is a new run, and needs an output of its own. To go "
             "on with that run itself, leave out start_from (--from on the command line)."
@@ -104,14 +106,18 @@ def require_same_origin(storage: Storage, source: Path) -> None:
 
 def _compare_origin(output: Path | None, origin: dict[str, Any] | None, source: Path) -> None:
     is_file = source.parent.name == CHECKPOINTS and source.suffix == ".pt"
-    record = run_files.read_json((source.parents[1] if is_file else source) / RUN)
-    is_other_run = origin and record and record["id"] != origin["id"]
+    run = source.parents[1] if is_file else source
+    record = run_files.read_json(run / RUN)
     if origin is None:
-        began = "from the beginning"
-    elif is_other_run or (is_file and source.name != origin["checkpoint"]):
-        began = f"from {origin['checkpoint']} of {origin['run']}"
+        began = f"from the beginning, and not from {source}"
+    elif record and record["id"] != origin["id"] and str(run) == origin["run"]:
+        began = f"from an earlier run in {run}, which has been trained anew since"
+    elif record and (record["id"] != origin["id"] or not _is_same_place(origin, source, is_file)):
+        began = f"from {origin['checkpoint']} of {origin['run']}, and not from {source}"
     else:
         return
-    raise InputError(
-        f"{output} holds a run that started {began}, and not from {source}. Choose another output."
-    )
+    raise InputError(f"{output} holds a run that started {began}. Choose another output.")
+
+
+def _is_same_place(origin: dict[str, Any], source: Path, is_file: bool) -> bool:
+    return bool(source.name == origin["checkpoint"] if is_file else origin["was_newest"])

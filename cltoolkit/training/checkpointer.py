@@ -61,21 +61,21 @@ class Checkpointer:
 
     def maybe_checkpoint(self) -> None:
         """Save if it is time to, and save and stop if a signal has come."""
-        self._pause()
+        self._checkpoint_if_due()
 
     def after_step(self) -> None:
         every = self._options.every_steps
-        self._pause(is_due=every is not None and self._position.step % every == 0)
+        self._checkpoint_if_due(is_due=every is not None and self._position.step % every == 0)
 
     def after_experience(self) -> None:
         is_kept = self._options.each_experience
-        self._pause(is_due=is_kept, is_boundary=True, is_kept=is_kept)
+        self._checkpoint_if_due(is_due=is_kept, is_boundary=True, is_kept=is_kept)
 
     def before_long_work(self) -> None:
         """Save what has been trained, before work during which no checkpoint can be written."""
-        self._pause(is_due=self._has_unsaved_training)
+        self._checkpoint_if_due(is_due=self._has_unsaved_training)
 
-    def _pause(
+    def _checkpoint_if_due(
         self, is_due: bool = False, is_boundary: bool = False, is_kept: bool = False
     ) -> None:
         heartbeat.beat()

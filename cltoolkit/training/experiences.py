@@ -48,8 +48,7 @@ class Experiences:
     def start(self, saved: Position) -> None:
         """Begin at the first experience. Nothing is packed that `saved` has left behind."""
         self._first_to_train = saved.experience + (saved.stage == "done")
-        legacy_until = -1 if saved.legacy_data is None else saved.experience
-        self._items = walk(self._stream, self._prepare, self._can_stop, legacy_until)
+        self._items = walk(self._stream, self._prepare, self._can_stop)
 
     def __iter__(self) -> Iterator[StreamItem]:
         """Enter and yield each experience that is left."""

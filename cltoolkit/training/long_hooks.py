@@ -1,7 +1,8 @@
 """Stop a long hook soon after a signal.
 
 A hook that is under way has changed the state in part, so no checkpoint can be written then. One is
-written before each hook that may be long. If the hook is cut short, a resume calls it again.
+written before a hook that may be long, where a resume would begin with that hook. A hook that is
+cut short is called again.
 """
 
 import time
@@ -19,15 +20,14 @@ LONG_SECONDS = 1.0
 GRACE_SECONDS = 1.0
 MAX_GRACE_SECONDS = 20.0
 _GRACE_PER_LOST_SECOND = 1 / 30
-_FORCE_SECONDS = (
-    2.0  # after the grace, for the hook to reach a `poll`, where all ranks stop in step
-)
+_FORCE_SECONDS = 2.0  # after the grace, to reach a `poll`, where all ranks stop in step
 
 
 class LongHooks:
     def __init__(self, checkpointer: Checkpointer) -> None:
         self._checkpointer = checkpointer
         self._is_long = {"end_experience": True}  # by name, as it was last time
+        self._stopped: Interrupted | None = None
 
     def checkpoint_before(self, name: str) -> None:
         if self._is_long.get(name):
@@ -42,6 +42,8 @@ class LongHooks:
         began = time.monotonic()
         with preemption.interrupting(self._grace + _FORCE_SECONDS):
             yield
+            if self._stopped is not None:  # the hook has caught it
+                raise self._stopped
             is_long = int(time.monotonic() - began > LONG_SECONDS)
             [is_long] = distributed.all_reduce_max_async([is_long], interruptible=True)()
         self._is_long[name] = bool(is_long)
@@ -49,7 +51,8 @@ class LongHooks:
     def poll(self) -> None:
         """Stop with no checkpoint if a signal is past its grace. All ranks call this together."""
         if self._checkpointer.is_enabled and (signal := preemption.overdue(self._grace)):
-            raise stopped_unsaved(signal, self._checkpointer.saved_step)
+            self._stopped = stopped_unsaved(signal, self._checkpointer.saved_step)
+            raise self._stopped
 
     @property
     def _grace(self) -> float:

@@ -159,5 +159,5 @@ class Monitor:
 def diverged(what: str) -> InputError:
     return InputError(
         f"{what}. Lower optimizer.lr, or set train.clip_norm, and check the data. "
-        "To do so from the last checkpoint, pass its run folder as start_from (--from)."
+        "If the run has a checkpoint, start_from (--from) goes on from it in another output."
     )

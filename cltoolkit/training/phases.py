@@ -45,7 +45,6 @@ class Phases:
     monitor: Monitor
     maybe_checkpoint: Pause
     poll: Pause  # for a pass during which no checkpoint can be written
-    has_earlier_defaults: bool
 
     @contextmanager
     def entered(self, phase: Phase) -> Iterator[None]:
@@ -102,7 +101,7 @@ class Phases:
 
     def _check_layers(self, phase: Phase) -> None:
         rows = sum(group.global_batch_size for group in phase.groups if group.joint)
-        self.learner.special_layers.check_phase(int(rows), not self.has_earlier_defaults)
+        self.learner.special_layers.check_phase(int(rows), not self.setup.has_earlier_defaults)
         if self.updates.invariant is not None:
             self.updates.invariant.begin_phase()
         self.unoptimized.note()

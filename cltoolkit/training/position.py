@@ -22,8 +22,6 @@ class Position:
     is_ending: bool = False  # a hook has ended the phase early
     step: int = 0
     contents: int = 0  # a key of all data up to here
-    legacy_data: int | None = None  # in its place, until a run of 0.1 has been checked by it
-    legacy_nested: int | None = None  # 0.1's second key. Format 1 and results.json have none
     plan: int | None = None  # a key of the phase that is under way
     order: int | None = None  # a key of the order in which that phase takes its first group
     first_step: int = -1  # of this experience
@@ -38,23 +36,7 @@ class Position:
         self.stage = "train"
         self.phase = 0
         self.first_step = self.step
-        self._take_contents(item)
-
-    def has_data_of(self, item: StreamItem) -> bool:
-        if self.legacy_data is None:
-            return item.contents == self.contents
-        data, nested = item.legacy_keys
-        return data == self.legacy_data and self.legacy_nested in (None, nested)
-
-    def take_keys_of(self, item: StreamItem) -> None:
-        """Know the data by its present keys, after an accepted change or an upgrade."""
-        if self.legacy_data is not None and item.experience.validation is not None:
-            self.forget_plan()  # 0.1 had another key for the validation data
-        self._take_contents(item)
-
-    def _take_contents(self, item: StreamItem) -> None:
         self.contents = item.contents
-        self.legacy_data = self.legacy_nested = None
 
     def forget_plan(self) -> None:
         """Let the phase that is under way go on with other groups, epochs or data."""

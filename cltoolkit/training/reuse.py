@@ -4,12 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
+
 from cltoolkit.base.errors import InputError
 from cltoolkit.checkpointing import initial_weights
+from cltoolkit.checkpointing.attributes import held_by
 from cltoolkit.checkpointing.initial_weights import InitialWeights
 from cltoolkit.checkpointing.rewind import Rewind
 from cltoolkit.parallel.base import Parallelism
 from cltoolkit.strategies.base import Callback, members, not_saved_by
+from cltoolkit.training.identity import first_weights
 from cltoolkit.training.identity.objects import numbers_of
 from cltoolkit.training.optim import optimizers
 from cltoolkit.training.setup import Setup
@@ -42,6 +46,9 @@ class UserObjects:
             self._rewind = Rewind([setup.model, setup.optimizer, *setup.owners])
         elif is_resumed:
             self._rewind()
+        held = (value for owner in setup.owners for _, value in held_by(owner))
+        modules = [setup.model, *(value for value in held if isinstance(value, nn.Module))]
+        first_weights.note_trained(layer for module in modules for layer in module.modules())
         for owner in setup.owners:
             _claim(owner, is_resumed)
 

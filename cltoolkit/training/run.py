@@ -71,7 +71,6 @@ def build_run(
     storage: Storage,
     logger: MetricsLogger,
     untrained_weights: str | None,
-    has_earlier_defaults: bool,
 ) -> Run:
     device = parallelism.device
     stream = benchmark.stream
@@ -88,7 +87,7 @@ def build_run(
     buffers = Buffers(
         setup.strategy, setup.callbacks, setup.seed, engine.stores.copy, stream.keep_past
     )
-    feeds = Feeds(setup, benchmark, loading.for_training, buffers, has_earlier_defaults)
+    feeds = Feeds(setup, benchmark, loading.for_training, buffers)
     monitor = Monitor(logger, position, stream, device)
 
     # The model and its optimizer
@@ -170,7 +169,6 @@ def build_run(
         monitor,
         maybe_checkpoint,
         poll,
-        has_earlier_defaults,
     )
     steps = Steps(
         setup, engine, position, context, runner, learner, updates, schedules, unoptimized, monitor

@@ -34,6 +34,7 @@ class Setup:
     checkpoint: CheckpointOptions
     objective: Objective
     collate_fn: CollateFunction | None = None
+    has_earlier_defaults: bool = False  # its run began under 0.1, and keeps what that did
 
     @property
     def score(self) -> str:

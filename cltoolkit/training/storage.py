@@ -89,7 +89,7 @@ class FolderStorage:
         self._parallelism = parallelism
         self._initial = initial
         self._stack = stack
-        self._origin: reading.Origin | None = None
+        self._loaded: reading.LoadedFiles | None = None
         self._record: State = {}  # on rank 0
 
         def open_folder() -> Contents:
@@ -105,7 +105,7 @@ class FolderStorage:
         return self._manager.has_failed
 
     def _load(self, candidates: Callable[[], list[Path]], model: nn.Module) -> State:
-        state, self._origin = reading.load_first(candidates, self._parallelism, model)
+        state, self._loaded = reading.load_first(candidates, self._parallelism, model)
         return state
 
     def load_newest(self, model: nn.Module) -> State:
@@ -174,7 +174,7 @@ class FolderStorage:
             self._options,
             self._parallelism,
             self._initial.digests,
-            self._origin,
+            self._loaded,
             protected=None if results is None else results["checkpoint"],
         )
         self._stack.callback(self._manager.close)  # while the folder is locked
@@ -196,14 +196,12 @@ class FolderStorage:
     def finish(self, model: nn.Module, state: TrainState, results: State) -> None:
         weights = self._parallelism.full_state_dict(model)
 
-        def write() -> None:
-            self._folder.end_training()
-            final_weights.write(self.path, weights)
-            final_weights.write_pretrained(self.path, model, weights)
-            self._folder.write_results(results)
+        def write_weights(place: Path) -> None:
+            final_weights.write(place, weights)
+            final_weights.write_pretrained(place, model, weights)
 
         with sharded.as_plain(model):
-            distributed.run_on_rank0(write)
+            distributed.run_on_rank0(lambda: self._folder.finish(write_weights, results))
 
 
 class MemoryStorage:

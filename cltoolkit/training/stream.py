@@ -20,37 +20,36 @@ class StreamItem(NamedTuple):
 
     experience: Experience
     contents: int  # a key of all data up to it
-    legacy_keys: tuple[int, int]  # those that 0.1 had for that, if they were asked for
     new_test: Dataset | None  # its test set, if no earlier experience had that one
+
+    @property
+    def new_data(self) -> list[Dataset]:
+        return [self.experience.train, *([] if self.new_test is None else [self.new_test])]
 
 
 def walk(
     stream: Stream,
     prepare: Callable[[Experience], None] = lambda experience: None,
     can_stop: bool = False,
-    legacy_until: int = -1,
 ) -> Iterator[StreamItem]:
     """Yield each experience of the stream, once `prepare` has seen it and all ranks agree on it.
 
     Raises StopRequested on all ranks if a signal has cut that short, where it `can_stop`.
     """
-    contents = legacy_data = nested = 0
+    contents = 0
     tests: set[Dataset] = set()
     experiences = iter(stream)
 
     def arrive_at(experience: Experience | None) -> StreamItem | None:
-        nonlocal contents, legacy_data, nested
+        nonlocal contents
         if experience is None:
             return None
         prepare(experience)
         new_test = None if experience.test in tests else experience.test
-        parts = [experience.train] if new_test is None else [experience.train, new_test]
-        tests.update(parts[1:])
-        contents = key_of(contents, *(part.fingerprint() for part in parts))
-        if experience.index <= legacy_until:
-            legacy_data = key_of(legacy_data, *(part.legacy_fingerprint() for part in parts))
-            nested = key_of(nested, *(part.legacy_nested_fingerprint() for part in parts))
-        return StreamItem(experience, contents, (legacy_data, nested), new_test)
+        item = StreamItem(experience, contents, new_test)
+        tests.update(item.new_data[1:])
+        contents = key_of(contents, *(part.fingerprint() for part in item.new_data))
+        return item._replace(contents=contents)
 
     def next_item() -> tuple[StreamItem | None, int]:
         if not can_stop:

@@ -183,8 +183,6 @@ class Trainer:
         source = None if start_from is None else files.expand(start_from)
         if self._output is None:
             return self._fit(benchmark, extend, accept_changes, source)
-        if source is not None:
-            branching.require_apart(source, self._output)
         with preemption.listening():
             results = self._fit(benchmark, extend, accept_changes, source)
             # One that came after the last step is still meant for the program, whose next run
@@ -196,10 +194,12 @@ class Trainer:
     def _fit(
         self, benchmark: Benchmark, extend: bool, accepts_changes: bool, source: Path | None
     ) -> Results:
-        self._follow_replaced_objects()
+        self._follow_replaced_objects(extend)
         device = distributed.start(self._setup.train.device)
-        has_earlier_defaults = self._keep_stored_defaults()
-        benchmark = self._prepared(benchmark, has_earlier_defaults)
+        if source is not None and self._output is not None:
+            distributed.run_on_rank0(partial(branching.require_usable, source, self._output))
+        self._keep_stored_defaults()
+        benchmark = self._prepared(benchmark)
         setup = self._setup
         settings = self._settings_with(benchmark) if self._output or source else self._settings
         settings = settings.extending() if extend else settings
@@ -214,15 +214,13 @@ class Trainer:
                 branching.require_same_origin(storage, source)
             stack.enter_context(watchdog.watching(setup.train.stall_minutes))
             stack.callback(self._objects.note_settings)
-            build_run = partial(
-                self._build_run, benchmark, parallelism, storage, logger, has_earlier_defaults
-            )
+            build_run = partial(self._build_run, benchmark, parallelism, storage, logger)
             attempt = Attempt(setup, settings, accepts_changes, parallelism, storage, build_run)
             results = attempt.execute(start, stack)
         self._finished = attempt
         return results
 
-    def _follow_replaced_objects(self) -> None:
+    def _follow_replaced_objects(self, extend: bool) -> None:
         """Take any model, optimizer or strategy that the user has assigned since."""
         setup = self._setup
         if (self.model, self.optimizer, self.strategy) == (
@@ -231,28 +229,34 @@ class Trainer:
             setup.strategy,
         ):
             return
+        if extend and self._output is None and self._finished is not None:
+            raise InputError(
+                "An extension goes on with the model, the optimizer and the strategy that its run "
+                "had, and one has been replaced. Give the run an output, and pass that as "
+                "start_from to a new trainer."
+            )
         setup = replace(setup, model=self.model, optimizer=self.optimizer, strategy=self.strategy)
         check_setup(setup)
         self._setup = setup
         self._objects = UserObjects(setup)
         self._identity = None
+        self._memory = MemoryStorage()
 
-    def _keep_stored_defaults(self) -> bool:
-        """Give a stored run the defaults that it began with. Returns whether those are earlier."""
+    def _keep_stored_defaults(self) -> None:
+        """Give a stored run the defaults that it began with."""
         if (output := self._output) is None:
-            return False
-        has_earlier_defaults, stored = distributed.run_on_rank0(
+            return
+        is_earlier, stored = distributed.run_on_rank0(
             lambda: (migrations.has_earlier_defaults(output), migrations.kept_settings(output))
         )
         train = self._setup.train
         kept = {key: value for key, value in stored.items() if getattr(train, key) is None}
-        if kept:
-            self._setup = replace(self._setup, train=train.model_copy(update=kept))
-            self._settings = self._settings.with_train(kept)
-        return has_earlier_defaults
+        train = train.model_copy(update=kept)
+        self._setup = replace(self._setup, train=train, has_earlier_defaults=is_earlier)
+        self._settings = self._settings.with_train(kept)
 
-    def _prepared(self, benchmark: Benchmark, has_earlier_defaults: bool) -> Benchmark:
-        benchmark = with_models_transform(benchmark, self.model, has_earlier_defaults)
+    def _prepared(self, benchmark: Benchmark) -> Benchmark:
+        benchmark = with_models_transform(benchmark, self.model, self._setup.has_earlier_defaults)
         return self._setup.targets.for_training(benchmark)
 
     def _settings_with(self, benchmark: Benchmark) -> Settings:
@@ -289,7 +293,6 @@ class Trainer:
         parallelism: Parallelism,
         storage: Storage,
         logger: MetricsLogger,
-        has_earlier_defaults: bool,
         is_resumed: bool,
     ) -> Run:
         untrained_weights = None
@@ -297,15 +300,7 @@ class Trainer:
             untrained_weights = self._objects.initial_weights(parallelism).key
         self._objects.prepare(parallelism, is_resumed)
         self._finished = None
-        return build_run(
-            self._setup,
-            benchmark,
-            parallelism,
-            storage,
-            logger,
-            untrained_weights,
-            has_earlier_defaults,
-        )
+        return build_run(self._setup, benchmark, parallelism, storage, logger, untrained_weights)
 
     def evaluate(self, dataset: Any) -> dict[str, float]:
         """Score the trained model on further data, as the run scored its test sets.
@@ -374,7 +369,7 @@ def seen_tests(trainer: Trainer) -> list[Dataset]:
     return trainer._finished_attempt("evaluate").run.inference.tests.seen
 
 
-def settings_of(trainer: Trainer, benchmark: Benchmark) -> Settings:
+def identity_of(trainer: Trainer, benchmark: Benchmark) -> Settings:
     """Return all that `fit` would compare with a stored run. It needs no process group."""
-    has_earlier_defaults = trainer._keep_stored_defaults()
-    return trainer._settings_with(trainer._prepared(benchmark, has_earlier_defaults))
+    trainer._keep_stored_defaults()
+    return trainer._settings_with(trainer._prepared(benchmark))

@@ -62,3 +62,15 @@ def test_a_preempted_gpu_job_with_ffcv_logs_to_wandb_and_ends_at_the_unbroken_we
     assert any(rates)
     assert [row.get(RATE) for row in logged] == rates
     assert len({record.run_id for record in wandb_file.runs(status.folder)}) == 1
+
+
+@pytest.mark.xdist_group("slurm")
+@pytest.mark.usefixtures("cluster")
+def test_slurm_gets_an_options_value_as_it_was_written(project):
+    comment = r"C:\runs\\a b $HOME"
+    Path("script.py").touch()
+    profile = TWO_NODES | {"sbatch": {"comment": comment, "begin": "now+1hour"}}
+    submission = cl.submit("script.py", output="run", cluster=profile)
+    shown = run("squeue", "--noheader", "--format=%k", f"--job={submission.jobs[0]}")
+    submission.cancel()
+    assert shown.strip() == comment

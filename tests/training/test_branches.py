@@ -9,6 +9,7 @@ import torch
 
 import cltoolkit as cl
 from cltoolkit import strategies as s
+from cltoolkit.checkpointing import final_weights
 from cltoolkit.launchers.processes import on_ranks
 from cltoolkit.reporting.report import read_report
 from tests import toys
@@ -175,3 +176,84 @@ def test_an_unfinished_extension_leaves_the_finished_run_and_then_ends_as_an_unb
     assert make("run").fit(toys.benchmark(), extend=True).resumed_from_step in (12, 13)
     make("unbroken").fit(toys.benchmark())
     assert figures("run") == figures("unbroken")
+
+
+def test_an_extension_that_cannot_write_its_weights_leaves_the_finished_run(tmp_path, monkeypatch):
+    results = trainer(tmp_path).fit(toys.benchmark().take(2))
+    before = {name: (tmp_path / name).read_bytes() for name in ("model.pt", "run.json")}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(final_weights, "write_pretrained", lambda *_: 1 / 0)
+        trainer(tmp_path).fit(toys.benchmark(), extend=True)
+    assert {name: (tmp_path / name).read_bytes() for name in before} == before
+    assert trainer(tmp_path).fit(toys.benchmark().take(2)) == results
+    assert trainer(tmp_path).fit(toys.benchmark(), extend=True).resumed_from_step == 15
+    assert not list(tmp_path.glob("*extension*"))
+
+
+class Halving(s.Callback):
+    """It halves the rate after each experience, and counts the evaluations."""
+
+    evaluations = 0
+
+    def end_experience(self, context):
+        context.optimizer.param_groups[0]["lr"] /= 2
+
+    def end_evaluation(self, context, figures):
+        self.evaluations += 1
+
+
+def test_a_failure_after_the_last_checkpoint_repeats_no_evaluation(tmp_path, monkeypatch):
+    def fit():
+        callback = Halving()
+        trainer(tmp_path, callbacks=[callback], eval={"every": 2}).fit(toys.benchmark())
+        return callback.evaluations
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(final_weights, "write", lambda *_: 1 / 0)
+        fit()
+    assert fit() == 2
+
+
+@pytest.mark.parametrize("schedule", ["constant", "cosine"])
+@pytest.mark.parametrize(
+    "new", [{"seed": 1}, {"optimizer": partial(torch.optim.SGD, momentum=0.5)}]
+)
+def test_a_branch_keeps_the_rate_that_a_hook_has_set(new, schedule, tmp_path):
+    stop(tmp_path, callbacks=[Halving()], schedule=schedule)
+    branch = trainer(None, callbacks=[Halving()], schedule=schedule, **new)
+    branch.fit(toys.benchmark(), start_from=tmp_path)
+    (group,) = branch.optimizer.param_groups
+    assert (group["lr"], group["momentum"]) == (0.05 / 8, 0.5 if "optimizer" in new else 0.9)
+
+
+class Weighted(s.Strategy):
+    def __init__(self, weight):
+        self.criterion = torch.nn.CrossEntropyLoss(torch.full((6,), weight), reduction="none")
+
+    def loss(self, step):
+        return step.mean(self.criterion(step.logits, step.y))
+
+
+def test_a_branch_takes_a_setting_that_is_in_a_modules_buffer(tmp_path):
+    stop(tmp_path, Weighted(1.0))
+    branch = trainer(None, Weighted(3.0))
+    branch.fit(toys.benchmark(), start_from=tmp_path)
+    assert branch.strategy.criterion.weight.tolist() == [3] * 6
+
+
+def test_branches_of_other_parents_or_checkpoints_are_kept_apart(tmp_path):
+    for lr in 0.05, 0.1:
+        stop(tmp_path / f"first/{lr}", lr=lr, checkpoint={"each_experience": True})
+        source = tmp_path / f"first/{lr}/checkpoints/experience-0000.pt"
+        trainer(tmp_path / f"second/{lr}").fit(toys.benchmark(), start_from=source)
+    assert len(read_report(tmp_path / "second").groups) == 2
+    with pytest.raises(cl.InputError, match=r"started from experience-0000\.pt"):
+        trainer(tmp_path / "second/0.1").fit(toys.benchmark(), start_from=tmp_path / "first/0.1")
+
+
+def test_an_extension_with_no_output_refuses_a_replaced_optimizer():
+    own = trainer(None)
+    own.fit(toys.benchmark().take(2))
+    own.optimizer = MOMENTUM(own.model.parameters(), lr=1e-4)
+    with pytest.raises(cl.InputError, match="has been replaced"):
+        own.fit(toys.benchmark(), extend=True)

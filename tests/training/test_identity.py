@@ -1,7 +1,10 @@
 """A stored run is given only to the program that made it, unless its changes are accepted."""
 
 import json
+import os
+import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -11,13 +14,17 @@ from tests import toys
 from tests.commands import CLTOOLKIT, in_process, run
 
 PROGRAM = """
-import argparse, time
+import argparse, datetime, time
 import torch
 import cltoolkit as cl
 
 ALPHA = 0.5
 STARTED = time.time()
 CALLS = []
+MIX = torch.distributions.Beta(1.0, 1.0)
+LOG = datetime.datetime.now().strftime("log_%Y%m%d_%H%M%S_%f")
+NAME = str(time.time_ns())
+distributed = False
 args = argparse.Namespace(beta=0.1, name="first", device="cpu")
 
 def penalty(logits):
@@ -29,6 +36,7 @@ class Net(torch.nn.Linear):
 
 class Mine(cl.strategies.Replay):
     gamma = 1.0
+    not_saved = ("NAME",)
 
     def __init__(self, settings):
         super().__init__(12)
@@ -36,7 +44,7 @@ class Mine(cl.strategies.Replay):
 
     def loss(self, step):
         "The loss."
-        CALLS.append(time.time() - STARTED)
+        CALLS.append((time.time() - STARTED, MIX.mean, LOG, NAME, distributed))
         extra = args.beta * step.mean(penalty(step.logits)).to(args.device)
         return self.gamma * step.loss() + ALPHA * self.settings.delta * extra
 
@@ -45,6 +53,9 @@ def error(outputs, rows):
 
 torch.manual_seed(0)
 parts = Mine(argparse.Namespace(delta=0.2)), Net(64, 6)
+parts[0].ranking_weight = 1
+parts[1].weight.register_hook(lambda gradient: gradient * 1.0)
+parts = parts  # for an edit to replace
 """
 EDITS = {
     "the code of strategy: Mine.loss()": ("step.loss() +", "step.loss() -"),
@@ -54,10 +65,20 @@ EDITS = {
     "Mine.gamma is 2.0": ("gamma = 1.0", "gamma = 2.0"),
     "settings.delta is 0.4": ("delta=0.2", "delta=0.4"),
     "the code of model: Net.forward()": ("x.flatten(1)", "2 * x.flatten(1)"),
+    "what is set on strategy": ("parts = parts", "parts[0].gamma = 3.0"),
+    "what is set on the model": (
+        "parts = parts",
+        "parts[1].squash = lambda x: x",
+    ),
+    "<lambda>()": ("gradient * 1.0", "gradient * 0.5"),
+    "ranking_weight is 2": ("ranking_weight = 1", "ranking_weight = 2"),
+    "the model starts from other weights": ("parts = parts", "parts[1].bias.data.zero_()"),
+    "MIX.concentration1": ("Beta(1.0", "Beta(0.2"),
 }
 HARMLESS = [
     ('"The loss."', '"Another docstring."  # and a comment\n'),
     ("ALPHA = 0.5", "\n\nUNUSED = 3\nALPHA = 0.5"),
+    ("distributed = False", "distributed = True"),
     ('name="first"', 'name="second"'),
 ]
 
@@ -183,3 +204,31 @@ def test_train_evaluate_and_submit_refuse_a_configs_edited_module(tmp_path):
         assert "Mine.loss() has changed" in printed
     printed = run(*CLTOOLKIT, "train", "c.toml", "--accept-changes", cwd=tmp_path)
     assert "from before this change" in printed
+
+
+@pytest.mark.slow
+def test_the_first_value_of_what_a_hook_changes_counts_and_so_does_a_loss_chosen_by_name(tmp_path):
+    script = """
+        import sys
+        import cltoolkit as cl
+        import losses
+        from tests import toys
+
+        class Mine(cl.strategies.Strategy):
+            def loss(self, step):
+                return WEIGHT * getattr(losses, "plain")(step)
+
+            def end_experience(self, context):
+                global WEIGHT
+                WEIGHT /= 2
+
+        WEIGHT = float(sys.argv[1])
+        toys.trainer(Mine(), output="run").fit(toys.benchmark())
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(script))
+    (tmp_path / "losses.py").write_text("def plain(step): return step.loss()")
+    place = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}}
+    run(sys.executable, "script.py", 1, **place)
+    (tmp_path / "losses.py").write_text("def plain(step): return 2 * step.loss()")
+    printed = run(sys.executable, "script.py", 3, status=1, **place)
+    assert "WEIGHT, at first, is 3.0, and was 1.0" in printed and "losses.py has changed" in printed

@@ -18,6 +18,7 @@ from cltoolkit.checkpointing import serialization
 from cltoolkit.launchers.processes import on_ranks
 from cltoolkit.reporting.report import read_report, write_report
 from cltoolkit.training import long_hooks
+from cltoolkit.training.eval import feature_cache
 from tests import toys
 
 
@@ -105,8 +106,9 @@ class Slow(s.Replay):
         if os.path.exists(self.marker):
             if not dist.is_initialized() or dist.get_rank() == 0:
                 os.kill(os.getpid(), signal.SIGTERM)
-            while True:
-                self.work(context)
+            with contextlib.suppress(BaseException):  # as a bare `except` does
+                while True:
+                    self.work(context)
 
     def loss(self, step):
         return self.scale * step.loss()
@@ -136,3 +138,32 @@ def test_a_signal_ends_a_long_hook_and_no_step_is_lost(work, ranks, tmp_path, mo
     assert (on_ranks(2, stop) if ranks == 2 else [stop()]) == [5] * ranks
     marker.unlink()
     assert toys.distance(toys.weights(make(tmp_path / "run")), toys.weights(make(None))) < 1e-5
+
+
+def test_a_failed_write_of_pretrained_is_explained_and_the_same_command_ends_the_run(tmp_path):
+    def fit(save):
+        model = toys.mlp()
+        model.save_pretrained = save
+        return toys.trainer(model=model, output=tmp_path).fit(toys.benchmark())
+
+    blocker = tmp_path / "pretrained"
+    blocker.touch()
+
+    def save(path, state_dict):
+        path.mkdir()
+
+    with pytest.raises(cl.InputError, match="pretrained cannot be written"):
+        fit(save)
+    blocker.unlink()
+    assert fit(save).resumed_from_step == 15 and blocker.is_dir()
+
+
+def test_no_flipped_bit_in_a_file_of_features_gives_an_error_or_other_features(tmp_path):
+    feature_cache._write(tmp_path, {7: np.arange(4.0)})
+    (path,) = tmp_path.glob("*.npz")
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        path.write_bytes(whole)
+        flip(path, place)
+        found = feature_cache._read(tmp_path, np.array([7]))
+        assert {key: row.tolist() for key, row in found.items()} in ({}, {7: [0, 1, 2, 3]})

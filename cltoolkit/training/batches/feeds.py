@@ -33,13 +33,11 @@ class Feeds:
         benchmark: Benchmark,
         usual: Pipelines,
         buffers: Buffers,
-        has_earlier_defaults: bool,
     ) -> None:
         self._setup = setup
         self._benchmark = benchmark
         self._usual = usual
         self._buffers = buffers
-        self._has_earlier_defaults = has_earlier_defaults
 
     def of_phase(self, phase: Phase, experience: Experience, number: int) -> Feed:
         setup = self._setup
@@ -56,7 +54,7 @@ class Feeds:
             return None
         own = _budget(options_for(self._setup.train, experience), phase.groups)
         further = whole_number("A phase's experiences", phase.experiences, 1) - 1
-        if own is None or not further or self._has_earlier_defaults:
+        if own is None or not further or self._setup.has_earlier_defaults:
             return own
         later = _budget(options_for(self._setup.train, experience + 1), phase.groups)
         return own + further * (later or own)

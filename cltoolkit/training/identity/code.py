@@ -1,7 +1,7 @@
 """Fingerprint users' functions and classes, with all that they call and the variables they read.
 
 A variable or an attribute that this code changes itself, such as a counter or a list of logged
-values, is no setting, and is left out.
+values, is left out. Only its first value counts, if that is a number or a list of them.
 """
 
 import dataclasses
@@ -79,11 +79,17 @@ class _Walk:
         for first, *taken in reading.chains:
             if first in variables:
                 self._add_chain(first, variables[first], taken)
+            elif first == "globals":  # it may call any function by its name
+                for value in function.__globals__.values():
+                    if isinstance(value, FunctionType | type):
+                        self.describer.note_code(value)
         for module in reading.imports:
             self._add_import(module, function.__globals__.get("__package__"))
 
     def _add_chain(self, place: str, value: Any, taken: list[str]) -> None:
         """Describe only what is taken from a variable, as `alpha` is in `args.alpha`."""
+        if {place, *taken[:1]} & set(self._scope.ignored):
+            return
         is_written = place in self._known_written
         for name in taken:
             parts = self._parts_of(value)
@@ -92,7 +98,11 @@ class _Walk:
             place = f"{place}.{name}"
             value = parts[name]
             is_written |= f".{name}" in self._known_written
-        if is_written and not callable(value):
+        if isinstance(value, ModuleType) and self._scope.is_users(value.__name__):
+            self._add_import(value.__name__, None)  # as in `getattr(losses, name)`
+        elif is_written and self._scope.is_untouched and _are_numbers(value):
+            self._add_variable(f"{place}, at first,", value)
+        elif is_written and not callable(value):
             self.describer.note_code(type(value))
         else:
             self._add_variable(place, value)
@@ -120,6 +130,11 @@ class _Walk:
             if top.name != "cltoolkit" and is_users_path(top.origin or ""):
                 spec: Any = importlib.util.find_spec(name)
                 self.code[f"{name}.py"] = bytecode.digests(spec.loader.get_code(name))
+
+
+def _are_numbers(value: Any) -> bool:
+    parts = value if isinstance(value, list | tuple) else [value]
+    return bool(parts) and all(type(part) in (int, float) for part in parts)
 
 
 def _counts(kind: type, name: str) -> bool:

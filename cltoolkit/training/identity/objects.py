@@ -23,11 +23,12 @@ from cltoolkit.data.collate import Collate
 from cltoolkit.models.heads import Head
 from cltoolkit.parallel import sharded
 from cltoolkit.strategies.base import Callback, not_saved_by
+from cltoolkit.training.identity.values import is_of_the_machine
 from cltoolkit.training.optim import optimizers, schedules
 from cltoolkit.training.setup import Setup
 
-# Attributes of layers that tell where or how they are computed, and not what.
-_OF_THE_MACHINE = re.compile("^_|rank|world|device|gpu|fused|checkpoint|inplace|^training$")
+# Attributes that tell how a layer is computed, and not what.
+_OF_COMPUTING = re.compile(r"^_|^training$|(^|_)(device|fused|checkpoint(ing)?|inplace)(_|$)")
 
 
 def of_setup(setup: Setup) -> dict[str, Any]:
@@ -79,8 +80,12 @@ def numbers_of(owner: Any, place: str, skipped: Collection[str] = ()) -> dict[st
         parts = value if type(value) is tuple else [value]
         return all(type(part) in (bool, int, float) and part == part for part in parts)
 
-    own = [(key, value) for key, value in vars(owner).items() if key not in skipped]
-    return {f"{place}.{k}": v for k, v in own if is_number(v) and not _OF_THE_MACHINE.search(k)}
+    return {
+        f"{place}.{key}": value
+        for key, value in vars(owner).items()
+        if key not in skipped and is_number(value)
+        if not _OF_COMPUTING.search(key) and not is_of_the_machine(key)
+    }
 
 
 def _of_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Any]:

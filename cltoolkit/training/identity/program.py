@@ -1,18 +1,22 @@
 """Assemble a run's identity: its objects' settings, the user's code, and what that code reads."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from cltoolkit.base import migrations
 from cltoolkit.benchmarks.benchmark import Benchmark
 from cltoolkit.checkpointing.attributes import attributes_of
 from cltoolkit.parallel import sharded
-from cltoolkit.recording.settings import ARGUMENT, BUILT, CODE, VALUE
+from cltoolkit.recording.differences import ARGUMENT, BUILT, CODE, VALUE
 from cltoolkit.strategies.base import Callback, not_saved_by
-from cltoolkit.training.identity import code, objects
+from cltoolkit.training.identity import code, first_weights, objects
 from cltoolkit.training.identity.values import Describer, Scope
 from cltoolkit.training.setup import Setup
 
@@ -28,16 +32,25 @@ class Identity:
         self._held = [*setup.model.modules(), *owners.values()]  # so that no id is used again
         kinds = [type(part) for part in (*owners.values(), setup.objective)]
         packages = {kind.__module__.partition(".")[0] for kind in kinds}
-        self._scope = Scope(output, known, packages)
+        ignored = {name for owner in owners.values() for name in not_saved_by(owner)}
+        self._scope = Scope(output, known, packages, ignored)
         self._describers = {name: self._of_owner(name, owner) for name, owner in owners.items()}
         self._describers["model"] = self._of_model(setup.model)
         self._describers["optimizer"] = self._of("optimizer", type(setup.optimizer))
+        self._describers["step hooks"] = self._of(
+            "step hooks", _users_hooks(setup.optimizer, self._scope)
+        )
         self._describers["objective"] = self._of("objective", setup.objective)
         self._describers["scheduler"] = self._of("scheduler", setup.scheduler)
         self._describers["collate_fn"] = self._of("collate_fn", setup.collate_fn)
         for name, metric in setup.metrics.items():
             self._describers[f"metrics.{name}"] = self._of(f"metrics.{name}", metric)
         self._settings = objects.of_setup(setup)
+        self._first_weights = first_weights.of("the model", setup.model)
+        for name, owner in owners.items():
+            for key, value in attributes_of(owner).items():
+                if isinstance(value, nn.Module) and key not in ignored:
+                    self._first_weights |= first_weights.of(f"{name}.{key}", value)
 
     def with_benchmark(self, benchmark: Benchmark) -> dict[str, Any]:
         """Return the whole identity, by keys that `Settings.with_built` takes."""
@@ -45,9 +58,10 @@ class Identity:
             name: self._of(name, getattr(benchmark, name))
             for name in ("transform", "eval_transform")
         }
-        found: dict[str, Any] = {migrations.IDENTITY_VERSION: 1}
+        found: dict[str, Any] = {migrations.IDENTITY_VERSION: 1} | self._first_weights
+        scope = replace(self._scope, is_untouched=not first_weights.has_any_trained())
         for name, describer in describers.items():
-            fingerprint = code.of_code(describer.code, self._scope)
+            fingerprint = code.of_code(describer.code, scope)
             found |= describer.found
             found |= _below(f"{CODE}{name}: ", fingerprint.code)
             found |= _below(f"{VALUE}{name}: ", fingerprint.values)
@@ -67,23 +81,31 @@ class Identity:
         for key, value in owner._arguments.items():
             if key not in skipped and not isinstance(value, str | int | float | None):
                 describer.add(f"{ARGUMENT}{name}.{key}", value)
-        for key, value in () if owner._has_trained else attributes_of(owner).items():
-            is_setting = callable(value) or (is_users and _is_choice(value))
-            if is_setting and key not in skipped:
+        if owner._has_trained:
+            return describer
+        own = {key: value for key, value in attributes_of(owner).items() if key not in skipped}
+        for key, value in own.items():
+            if callable(value) or (is_users and _is_choice(value)):
                 describer.add(f"{VALUE}{name}.{key}", value)
+        describer.found[f"{VALUE}what is set on {name}"] = _set_by_user(owner, own, self._scope)
         return describer
 
     def _of_model(self, model: nn.Module) -> Describer:
         describer = Describer(self._scope)
+        set_by_user = []
         with sharded.as_plain(model):
             for path, layer in model.named_modules(prefix="model"):
                 describer.note_code(type(layer))
                 is_users = self._scope.is_users(type(layer).__module__)
                 compared = objects.numbers_of(layer, "")
-                for key, value in describer.settings_of(layer).items():
+                own = describer.attributes_of(layer)
+                set_by_user += [f"{path}.{key}" for key in _set_by_user(layer, own, self._scope)]
+                for key, value in own.items():
                     is_setting = is_users or key == "hooks" or callable(value) or _is_choice(value)
                     if is_setting and f".{key}" not in compared:
                         describer.add(f"{VALUE}{path}.{key}", value)
+        if not first_weights.is_trained(model):
+            describer.found[f"{VALUE}what is set on the model"] = set_by_user
         return describer
 
 
@@ -102,6 +124,38 @@ def _owners_in(setup: Setup) -> Iterator[tuple[str, Callback]]:
     yield from with_inner("strategy", setup.strategy)
     for number, callback in enumerate(setup.callbacks):
         yield from with_inner(f"callback_{number}", callback)
+
+
+def _set_by_user(holder: Any, attributes: Mapping[str, Any], scope: Scope) -> list[str]:
+    """Name the attributes whose coming or going is an edit, and no new release of a library.
+
+    Those are the user's hooks and functions, and values for which the user's class has a default.
+    """
+    theirs = [base for base in type(holder).__mro__ if scope.is_users(base.__module__)]
+
+    def counts(name: str, value: Any) -> bool:
+        if name == "hooks" and isinstance(holder, nn.Module):
+            return any(_is_users_function(hook, scope) for hook in value)
+        is_function = isinstance(value, FunctionType | MethodType | partial)
+        return (is_function and _is_users_function(value, scope)) or _has_default(name, theirs)
+
+    return sorted(name for name, value in attributes.items() if counts(name, value))
+
+
+def _is_users_function(function: Any, scope: Scope) -> bool:
+    return scope.is_users(getattr(getattr(function, "func", function), "__module__", "torch"))
+
+
+def _has_default(name: str, classes: list[type]) -> bool:
+    """Return whether a class has this member, or a method that passes its name to `getattr`."""
+    members = (member for kind in classes for member in vars(kind).values())
+    is_named = any(isinstance(m, FunctionType) and name in m.__code__.co_consts for m in members)
+    return is_named or any(name in vars(kind) for kind in classes)
+
+
+def _users_hooks(optimizer: Optimizer, scope: Scope) -> list[Any]:
+    tables = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return [hook for table in tables for hook in table.values() if _is_users_function(hook, scope)]
 
 
 def _is_choice(value: Any) -> bool:

@@ -10,9 +10,10 @@ import os
 import re
 import sys
 import time
+import uuid
 from collections import deque
 from collections.abc import Collection, Mapping
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path, PurePath
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -37,8 +38,12 @@ _RECORDS = (argparse.Namespace, SimpleNamespace, pydantic.BaseModel)
 _TORCHS_OWN = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
 # A run may resume on any number of ranks and workers, and on any device.
 _OF_THE_MACHINE = re.compile(
-    r"(^|[._])(world(_?size)?|workers|gpus|(n|num)_?(gpus?|devices|procs|nodes|replicas))$", re.I
+    r"(^|[._ ])(world(_?size)?|workers|gpus?|(n|num)_?(gpus?|devices|procs|nodes|replicas)"
+    r"|distributed|ddp|cuda|pid|(local|global|node|process)_?rank)$",
+    re.I,
 )
+_UUID = re.compile(r"[0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}")
+_DATE_FORMATS = ("%Y%m%d", "%Y-%m-%d", "%Y_%m_%d", "%m%d-%H", "%m%d_%H", "%b%d", "%d-%m-%Y")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _DEVICE = re.compile(r"cpu|cuda(:\d+)?")
 
@@ -50,6 +55,8 @@ class Scope:
     output: Path | None = None
     known: Mapping[int, str] = dataclasses.field(default_factory=dict)  # described elsewhere, by id
     own_packages: Collection[str] = ()  # the user's, even if they are installed
+    ignored: Collection[str] = ()  # the names that some `not_saved` lists
+    is_untouched: bool = False  # no run has begun in this process, so no hook has changed anything
     opens_libraries: bool = False  # it looks into every object of a library, not only its settings
 
     def is_users(self, module_name: str | None) -> bool:
@@ -82,10 +89,12 @@ class Describer:
         self.found: dict[str, Any] = {}
         self.code: list[FunctionType | type] = []
         self._scope = scope
-        self._skipped = skipped
+        self._skipped = {*skipped, *scope.ignored}
         self._seen: dict[int, Any] = {}  # held, so that no id is used again
 
     def add(self, place: str, value: Any, depth: int = 0) -> None:
+        if not self._scope.opens_libraries and _is_of_this_start(value):
+            return
         if (plain := self._plain(value, place)) is not NotImplemented:
             self.found[place] = plain
         elif id(value) in self._scope.known:
@@ -114,7 +123,7 @@ class Describer:
             return value.name
         if isinstance(value, np.generic):
             value = value.item()
-        if isinstance(value, int) and _OF_THE_MACHINE.search(place):
+        if isinstance(value, int) and is_of_the_machine(place):
             return "of the machine"
         if isinstance(value, float) and _is_clock_reading(value):
             return "a time"
@@ -167,9 +176,11 @@ class Describer:
             return
         self._seen[id(value)] = value
         self.note_code(value if isinstance(value, FunctionType | type) else type(value))
-        for name, part in self.parts_of(value).items():
-            if name not in self._skipped:
-                self.add(f"{place}.{name}", part, depth + 1)
+        parts = {k: part for k, part in self.parts_of(value).items() if k not in self._skipped}
+        if isinstance(value, _RECORDS):
+            self.found[f"{place}'s list of attributes"] = _short(repr(sorted(parts)))
+        for name, part in parts.items():
+            self.add(f"{place}.{name}", part, depth + 1)
 
     def parts_of(self, value: Any) -> dict[str, Any]:
         """Return what decides an object's behaviour, by name."""
@@ -183,6 +194,10 @@ class Describer:
             return {"get": value.fget, "set": value.fset}
         if isinstance(value, cached_property):
             return {"function": value.func}
+        if isinstance(value, torch.jit.ScriptFunction):
+            return {"code": value.code}
+        if isinstance(value, torch.distributions.Distribution):
+            return {name: getattr(value, name) for name in value.arg_constraints}
         own = getattr(value, "__dict__", {})
         if "__wrapped__" in own or isinstance(value, staticmethod | classmethod):
             return {"function": value.__wrapped__}
@@ -190,7 +205,7 @@ class Describer:
             return {}
         if isinstance(value, nn.Module):
             held = {**value._modules, **value._parameters, **value._buffers}
-            return self.settings_of(value) | held
+            return self.attributes_of(value) | held
         if self._scope.is_users(type(value).__module__):
             slots = [name for name in getattr(value, "__slots__", ()) if hasattr(value, name)]
             return dict(own) | {name: getattr(value, name) for name in slots}
@@ -199,12 +214,34 @@ class Describer:
         )
         return _public(own) if is_settings or self._scope.opens_libraries else {}
 
-    def settings_of(self, layer: nn.Module) -> dict[str, Any]:
+    def attributes_of(self, layer: nn.Module) -> dict[str, Any]:
         """Return a layer's plain attributes and its hooks."""
         own = {name: value for name, value in vars(layer).items() if name not in _TORCHS_OWN}
         own = own if self._scope.is_users(type(layer).__module__) else _public(own)
         hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
+        for weight in layer.parameters(recurse=False):
+            hooks += (weight._backward_hooks or {}).values()
         return own | ({"hooks": hooks} if hooks else {})
+
+
+def is_of_the_machine(name: str) -> bool:
+    return bool(_OF_THE_MACHINE.search(name))
+
+
+def _is_of_this_start(value: Any) -> bool:
+    """Return whether a value is one that each start makes anew, as a log's name and folder are."""
+    if not isinstance(value, str | PurePath | uuid.UUID):
+        return False
+    text = str(value)
+    is_folder = os.sep in text and os.path.isdir(text)
+    return is_folder or bool(_UUID.search(text)) or any(day in text for day in _first_day())
+
+
+@cache
+def _first_day() -> list[str]:
+    """Return the usual spellings of the day on which this process began."""
+    began = time.localtime(psutil.Process().create_time())
+    return [time.strftime(spelling, began) for spelling in _DATE_FORMATS]
 
 
 def is_mapping(value: Any) -> bool:

@@ -57,7 +57,6 @@ class Learner:
         self._attached: dict[str, dict[str, Any]] = {}  # the optimizer settings of attached modules
         self._own_groups: dict[str, dict[str, Any]] = {}  # those of them that have yet to join it
         self._held_back: tuple[list[str], list[str]] = [], []  # parameters and modules
-        self._new_settings: Collection[str] | None = None
         start_training_mode(model)
         self.place()
         tensors = itertools.chain(model.parameters(), model.buffers())
@@ -214,33 +213,33 @@ class Learner:
             "held_back": self._held_back,
         }
 
-    def keep_own_groups(self, new_settings: Collection[str]) -> None:
-        """Make the next load keep the optimizer's groups as the program has made them.
-
-        `new_settings` are the keys of a group that the program sets otherwise than it did.
-        """
-        self._new_settings = new_settings
-
     @torch.no_grad()
     def load_state_dict(self, state: State) -> None:
         """Call it once the modules have their saved layers."""
         self.place()
         saved = _unpacked(state["optimizer"], self.trained.by_name(), Placer(self.device))
         self._attached = state["attached"] | self._attached
-        if "groups" in saved and self._new_settings is None:
+        new_settings = state.get("new_settings", ())
+        groups = saved.get("groups", ())
+        for group, before in zip(groups, state.get("unscheduled", ()), strict=False):
+            optimizers.set_settings(group, before)
+        if groups and not new_settings:
             self._list_parameters()
             self._own_groups = saved["waiting"]
-            optimizers.load_groups(self.optimizer, self._known, saved["groups"])
+            optimizers.load_groups(self.optimizer, self._known, groups)
         else:
             self._own_groups = dict(self._attached)
             self.follow()
-            groups = saved.get("groups", ())
-            optimizers.load_group_state(
-                self.optimizer, self._known, groups, self._new_settings or ()
-            )
+            optimizers.load_group_state(self.optimizer, self._known, groups, new_settings)
         vars(self.optimizer).update(saved.get("attributes", {}))
         optimizers.load_by_name(self.optimizer, self._known, saved["state"], saved.get("rest", {}))
         self._held_back = state["held_back"]
+
+
+def adapt_state(state: State, unscheduled: list[State], keys: Collection[str]) -> None:
+    """Undo a schedule in a learner's state, and let the program's values of `keys` count."""
+    state["unscheduled"] = unscheduled
+    state["new_settings"] = keys
 
 
 def _unpacked(packed: Packed, names: Container[str], place: Placer) -> State:

@@ -20,7 +20,6 @@ Named = Mapping[str, nn.Parameter]
 FREE_KEYS = ("fused", "foreach", "capturable")
 # torch's schedulers add these to a group.
 SCHEDULERS_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
-_SCHEDULED = ("lr", "momentum", "betas", "weight_decay", *SCHEDULERS_KEYS)
 _LISTS = ("params", "param_names")
 
 
@@ -32,6 +31,14 @@ def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of a parameter group, without its parameters."""
     own = {key: value for key, value in group.items() if key not in _LISTS}
     return {key: v.clone() if isinstance(v, torch.Tensor) else v for key, v in own.items()}
+
+
+def set_settings(group: dict[str, Any], settings: Mapping[str, Any]) -> None:
+    """A scheduler's own key is removed if its value is None."""
+    group.update(settings)
+    for key in SCHEDULERS_KEYS:
+        if key in settings and settings[key] is None:
+            del group[key]
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
@@ -249,14 +256,14 @@ def load_group_state(
     saved: Sequence[Mapping[str, Any]],
     new_settings: Collection[str],
 ) -> None:
-    """Keep the optimizer's own groups, and load only the state that some optimizers keep in them.
+    """Keep the optimizer's own groups, and load each key that the program does not decide.
 
-    That is each key which no schedule sets, and which the program sets as it did and for all alike.
+    It decides those that it sets otherwise than it did, and those that differ between its groups.
     """
     groups = optimizer.param_groups
     first = settings_of(groups[0])
     uneven = {key for key in first for group in groups if repr(group.get(key)) != repr(first[key])}
-    own = {*_LISTS, *FREE_KEYS, *_SCHEDULED, *new_settings, *uneven}
+    own = {*_LISTS, *FREE_KEYS, *SCHEDULERS_KEYS, *new_settings, *uneven}
     saved_for = {named[name]: settings for settings in saved for name in settings["params"]}
     for group in groups:
         settings = next((saved_for[p] for p in group["params"] if p in saved_for), {})

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.options import FirstOptions, TrainOptions
 from cltoolkit.checkpointing.values import Unpacker, packed_state
-from cltoolkit.training.optim.optimizers import SCHEDULERS_KEYS, settings_of
+from cltoolkit.training.optim.optimizers import set_settings, settings_of
 
 MakeScheduler = Callable[[Optimizer, int], Any]
 
@@ -127,7 +127,7 @@ class Schedules:
         groups = self._optimizer.param_groups
         in_use = [settings_of(group) for group in groups]
         if saved is not None:
-            self._set(Unpacker().unpack(saved["before"], None, ""))
+            self._set(settings_before(saved))
         before = [settings_of(group) for group in groups]
         if options.first is not None:
             self._apply_first(options.first)
@@ -170,10 +170,7 @@ class Schedules:
 
     def _set(self, settings: list[dict[str, Any]]) -> None:
         for group, own in zip(self._optimizer.param_groups, settings, strict=False):
-            group.update(own)
-            for key in SCHEDULERS_KEYS:
-                if key in own and own[key] is None:
-                    del group[key]
+            set_settings(group, own)
 
     def _apply_first(self, first: FirstOptions) -> None:
         groups = self._optimizer.param_groups
@@ -261,6 +258,7 @@ class Schedules:
         """It takes effect when the phase resumes."""
         self._saved = state
 
-    def forget_saved(self) -> None:
-        """Let the phase resume under a new schedule, as if that had applied from its start."""
-        self._saved = None
+
+def settings_before(state: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """Return, for each parameter group, the values that a saved schedule has replaced."""
+    return [] if state is None else Unpacker().unpack(state["before"], None, "")
