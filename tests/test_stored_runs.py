@@ -150,3 +150,20 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     serialization.write(path, torch.load(path) | {"format": 99})
     with pytest.raises(cl.InputError, match=r"format 99\. Upgrade"):
         resume(tmp_path / "newer", "stopped", tmp_path)
+
+
+def test_a_run_of_0_1_with_a_damaged_record_never_takes_the_present_defaults(tmp_path):
+    stopped, _ = unpacked(FIXTURES[1], "Replay", tmp_path)
+    (stopped / "run.json").write_text("{")
+    with pytest.raises(cl.InputError, match="once more"):
+        stored.RUNS["Replay"](stopped)
+    stored.RUNS["Replay"](stopped)
+    assert json.loads((stopped / "run.json").read_text())["releases"] == ["0.1.0", cl.__version__]
+
+
+def test_a_folder_in_which_0_1_trained_nothing_holds_no_run(tmp_path):
+    shutil.copy(FIXTURES[1] / "stopped/run.json", tmp_path)
+    trainer = toys.trainer(output=tmp_path)
+    trainer.fit(toys.benchmark())
+    assert not trainer._setup.has_earlier_defaults
+    assert json.loads((tmp_path / "run.json").read_text())["releases"] == [cl.__version__]

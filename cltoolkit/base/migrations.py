@@ -234,7 +234,11 @@ def with_this_release(releases: list[str]) -> list[str]:
 def has_earlier_defaults(folder: Path) -> bool:
     """Return whether the folder's run began before the changes that CHANGELOG.md lists for 0.2."""
     record = _record_of(folder)
-    return bool(record) and run_record(record)["releases"][0] == _UNRECORDED_RELEASE
+    return bool(record) and is_of_earlier_release(record)
+
+
+def is_of_earlier_release(record: Tree) -> bool:
+    return bool(run_record(record)["releases"][0] == _UNRECORDED_RELEASE)
 
 
 def kept_settings(folder: Path) -> Tree:
@@ -246,6 +250,6 @@ def kept_settings(folder: Path) -> Tree:
 
 def _record_of(folder: Path) -> Tree:
     try:
-        return run_files.read_json(folder / run_files.RUN) or {}
+        return (run_files.has_begun(folder) and run_files.read_json(folder / run_files.RUN)) or {}
     except (run_files.DamagedError, OSError):  # opening the folder names it, or mends it
         return {}

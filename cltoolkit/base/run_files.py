@@ -91,6 +91,17 @@ def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
                     yield row
 
 
+def has_trained(folder: Path) -> bool:
+    """Return whether a run folder holds results or a checkpoint."""
+    return (folder / RESULTS).exists() or any((folder / CHECKPOINTS).glob("*.pt"))
+
+
+def has_begun(folder: Path) -> bool:
+    """Return whether it holds those or a row of metrics. If not, a new run may take its place."""
+    has_rows = (folder / METRICS).exists() and (folder / METRICS).stat().st_size > 0
+    return has_rows or has_trained(folder)
+
+
 def with_nan(matrix: list[list[Any]]) -> list[list[float]]:
     """Return a matrix of results.json, which has null in the place of NaN."""
     return [[math.nan if value is None else value for value in row] for row in matrix]

@@ -46,7 +46,7 @@ def to_continue(folder: Path, results: State | None, has_extension: bool) -> lis
     """
     newest_first = listed(folder)[::-1]
     if results is None:
-        return newest_first
+        return [*newest_first, *kept(folder)[::-1]]
     last = Path(results["checkpoint"]).stem
     later = [path for path in newest_first if has_extension and path.stem > last]
     ending = folder / kept_checkpoint_name(results["experiences"] - 1)

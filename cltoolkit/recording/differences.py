@@ -1,4 +1,4 @@
-"""Say what a difference between two identities bears on. Nothing else reads meaning into a key.
+"""Say what a difference between two identities bears on.
 
 The keys are those of a config, and below "built." those that `training/identity/` takes from the
 run's objects. They are stored, so they keep their spelling.
@@ -23,7 +23,8 @@ _CODE = re.compile(
 )
 _ATTRIBUTES = re.compile(r"built\.(detail\.)?(strategy\.|callback_|code\.|argument\.|value\.)")
 _SCHEDULE = re.compile(
-    r"(built\.(detail\.)?)?(optimizer|scheduler)\b|seed$|train\.("
+    r"(built\.(detail\.)?)?(optimizer|scheduler)\b|built\.detail\.(code|value)\.scheduler\b"
+    r"|seed$|train\.("
     r"schedule|warmup_steps|milestones|gamma|first|epochs|steps|tokens|batch_size|drop_last)\b"
 )
 _LENGTH = re.compile(r"benchmark\.(take|experiences|class_order)$|built\.detail\.model.*\.outputs$")
@@ -44,8 +45,8 @@ class Difference(NamedTuple):
     earlier: Any
 
     @property
-    def is_code(self) -> bool:
-        """Whether an edit to a program has made it, and no setting. It can then be accepted."""
+    def can_be_accepted(self) -> bool:
+        """Whether an edit to a program has made it, and no setting."""
         return bool(_CODE.match(self.key)) and not self.is_of_length
 
     @property

@@ -61,7 +61,7 @@ class RunFolder:
                 results,
                 record or None,
                 tuple(accepted),
-                has_checkpoints=bool(folder.listed(path / CHECKPOINTS)),
+                has_checkpoints=bool(folder.to_continue(path / CHECKPOINTS, results, False)),
                 has_extension=results is not None and extension is not None,
             )
             if results is None:

@@ -1,9 +1,10 @@
 """Read run.json, and refuse a folder whose run is not the one that is about to train."""
 
+import json
 from pathlib import Path
 from typing import Any
 
-from cltoolkit.base import migrations, run_files
+from cltoolkit.base import files, migrations, run_files
 from cltoolkit.base.console import log
 from cltoolkit.base.errors import InputError
 from cltoolkit.base.run_files import CHECKPOINTS, CONFIG, EXTENSION, METRICS, MODEL, RESULTS, RUN
@@ -24,19 +25,19 @@ def check(
     Returns:
         The record to go on from, or {} for a new one. Then the changes that are accepted.
     """
+    if record and migrations.is_of_earlier_release(record) and not run_files.has_begun(path):
+        return {}, []
     differences = _differences(record, settings)
     if not differences:
         return record, []
     if (copy := _copy_of(record, path)) and not _differences(copy, settings):  # damaged, but JSON
         return _from_checkpoint(path, copy, f"{path / RUN} is not as the checkpoints have it"), []
-    other_settings = [difference for difference in differences if not difference.is_code]
-    has_trained = (path / RESULTS).exists() or folder.listed(path / CHECKPOINTS)
-    has_rows = (path / METRICS).exists() and (path / METRICS).stat().st_size
-    if not has_trained and not has_rows:
+    other_settings = [difference for difference in differences if not difference.can_be_accepted]
+    if not run_files.has_begun(path):
         return {}, []
     if other_settings:
         raise _other_settings(path, other_settings, settings.extending(), record)
-    if not has_trained:  # it starts from the beginning, so only the new code counts
+    if not run_files.has_trained(path):  # it starts from the beginning, so only the new code counts
         return record, []
     if not accepts_changes:
         raise InputError(
@@ -66,7 +67,7 @@ def _other_settings(
         "To go on from its checkpoint with the new settings, also pass start_from (--from on the "
         "command line)."
     )
-    if all(difference.is_code for difference in _differences(record, extending)):
+    if all(difference.can_be_accepted for difference in _differences(record, extending)):
         remedy = (
             "To train its run on a longer stream, use `cltoolkit train --extend`, or extend=True."
         )
@@ -105,5 +106,10 @@ def read(path: Path) -> Record:
 
 
 def _from_checkpoint(path: Path, copy: Record, why: str) -> Record:
+    record = migrations.run_record(copy)
+    if migrations.is_of_earlier_release(record) and not migrations.has_earlier_defaults(path):
+        # Without run.json, this program has been built with the present defaults.
+        files.write_text(path / RUN, json.dumps(record, indent=1))
+        raise InputError(f"{why}. It has been written again. Run the same command once more.")
     log.warning(f"{why}. A checkpoint's copy of it is used.")
-    return migrations.run_record(copy)
+    return record

@@ -113,7 +113,7 @@ class Attempt:
         if (accepted := self._storage.contents.accepted) or has_other_data:
             changes.append({"step": step, "code": list(map(str, accepted)), "data": has_other_data})
             say(f"Accepted: {_named(accepted, has_other_data)}.")
-        self.run.restorer.require_same_metrics()
+        self.run.evaluator.require_same_metrics()
         self._storage.begin(self._record["origin"], changes)
         say(f"Resuming from step {step}")
         return self._train()
@@ -144,7 +144,7 @@ class Attempt:
             )
         if position.stage == "done" and position.experience >= 0:
             self._require_extendable()
-        self.run.restorer.require_same_metrics()
+        self.run.evaluator.require_same_metrics()
         changes = [{"step": position.step, "code": [], "data": True}] if has_other_data else []
         self._storage.begin(parent.origin | {"step": position.step}, changes)
         say(f"Starting from step {position.step} of {path}")

@@ -92,9 +92,6 @@ class Restorer:
             self.state.replace(self.schedules, checkpoint, None)
         return newcomers
 
-    def require_same_metrics(self) -> None:
-        self.evaluator.require_same_metrics()
-
     def restore_weights(self, results: State, weights: dict[str, Any], changes: Changes) -> None:
         """Load a finished run whose checkpoints are gone."""
         last = results["experiences"] - 1

@@ -48,7 +48,7 @@ class UserObjects:
             self._rewind()
         held = (value for owner in setup.owners for _, value in held_by(owner))
         modules = [setup.model, *(value for value in held if isinstance(value, nn.Module))]
-        first_weights.note_trained(layer for module in modules for layer in module.modules())
+        first_weights.note_used(layer for module in modules for layer in module.modules())
         for owner in setup.owners:
             _claim(owner, is_resumed)
 

@@ -55,6 +55,7 @@ class Run(NamedTuple):
 
     loop: Loop
     restorer: Restorer
+    evaluator: Evaluator
     state: TrainState
     position: Position
     experiences: Experiences
@@ -218,5 +219,14 @@ def build_run(
     summary = Summary(setup, tests, history, position, monitor)
     inference = Inference(scorer, tests, context, hooks, position)
     return Run(
-        loop, restorer, state, position, experiences, checkpointer, summary, inference, running
+        loop,
+        restorer,
+        evaluator,
+        state,
+        position,
+        experiences,
+        checkpointer,
+        summary,
+        inference,
+        running,
     )

@@ -309,6 +309,8 @@ def first_part(case, folder, cache, steps):
     if case.pause == "extension":
         trainer_of(case, folder, cache, case.parallel).fit(benchmark.take(2))
         return
+    if case.pause == "branch":  # which needs something left to train
+        benchmark = benchmark.take(2)
     output = "first" if case.pause == "branch" else "run"
     removed = [Logs()] if case.pause == "accepted edit" else []
     trainer = trainer_of(

@@ -257,3 +257,16 @@ def test_an_extension_with_no_output_refuses_a_replaced_optimizer():
     own.optimizer = MOMENTUM(own.model.parameters(), lr=1e-4)
     with pytest.raises(cl.InputError, match="has been replaced"):
         own.fit(toys.benchmark(), extend=True)
+
+
+def test_a_branch_takes_an_edited_schedule_from_its_first_step(tmp_path):
+    def scheduler(factor):
+        return lambda optimizer, steps: torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: factor if step > 3 else 1
+        )
+
+    stop(tmp_path, step=9, scheduler=scheduler(1))
+    rows = []
+    branch = trainer(None, scheduler=scheduler(0.5), loggers=[rows.append])
+    branch.fit(toys.benchmark(), start_from=tmp_path)
+    assert (rows[0]["step"], rows[0]["train/lr"]) == (10, 0.025)

@@ -25,7 +25,8 @@ MIX = torch.distributions.Beta(1.0, 1.0)
 LOG = datetime.datetime.now().strftime("log_%Y%m%d_%H%M%S_%f")
 NAME = str(time.time_ns())
 distributed = False
-args = argparse.Namespace(beta=0.1, name="first", device="cpu")
+CONFIG = argparse.Namespace(alpha=1.0)
+args = argparse.Namespace(beta=0.1, lambda_=1.0, mode="soft", name="first", device="cpu")
 
 def penalty(logits):
     return logits.square().sum(1)
@@ -41,6 +42,10 @@ class Mine(cl.strategies.Replay):
     def __init__(self, settings):
         super().__init__(12)
         self.settings = settings
+        self.weights = {"ce": 1.0}
+
+    def begin_experience(self, context):
+        self.alpha = vars(CONFIG)["alpha"] * args.lambda_ * len(args.mode)
 
     def loss(self, step):
         "The loss."
@@ -54,6 +59,7 @@ def error(outputs, rows):
 torch.manual_seed(0)
 parts = Mine(argparse.Namespace(delta=0.2)), Net(64, 6)
 parts[0].ranking_weight = 1
+parts[1].register_buffer("std", torch.tensor(0.25))
 parts[1].weight.register_hook(lambda gradient: gradient * 1.0)
 parts = parts  # for an edit to replace
 """
@@ -73,6 +79,10 @@ EDITS = {
     "<lambda>()": ("gradient * 1.0", "gradient * 0.5"),
     "ranking_weight is 2": ("ranking_weight = 1", "ranking_weight = 2"),
     "the model starts from other weights": ("parts = parts", "parts[1].bias.data.zero_()"),
+    "args.mode has changed": ('mode="soft"', 'mode="hard"'),
+    "CONFIG.alpha is 0.0": ("alpha=1.0", "alpha=0.0"),
+    "strategy.weights.ce is 0.0": ("parts = parts", 'parts[0].weights["ce"] = 0.0'),
+    "starts from other weights": ("torch.tensor(0.25)", "torch.tensor(4.0)"),
     "MIX.concentration1": ("Beta(1.0", "Beta(0.2"),
 }
 HARMLESS = [
@@ -216,12 +226,14 @@ def test_the_first_value_of_what_a_hook_changes_counts_and_so_does_a_loss_chosen
 
         class Mine(cl.strategies.Strategy):
             def loss(self, step):
+                assert ("a", "b") in PAIRS
                 return WEIGHT * getattr(losses, "plain")(step)
 
             def end_experience(self, context):
                 global WEIGHT
                 WEIGHT /= 2
 
+        PAIRS = {("a", letter) for letter in "bcdefg"}
         WEIGHT = float(sys.argv[1])
         toys.trainer(Mine(), output="run").fit(toys.benchmark())
     """
@@ -232,3 +244,4 @@ def test_the_first_value_of_what_a_hook_changes_counts_and_so_does_a_loss_chosen
     (tmp_path / "losses.py").write_text("def plain(step): return 2 * step.loss()")
     printed = run(sys.executable, "script.py", 3, status=1, **place)
     assert "WEIGHT, at first, is 3.0, and was 1.0" in printed and "losses.py has changed" in printed
+    assert "PAIRS" not in printed

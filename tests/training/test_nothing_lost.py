@@ -167,3 +167,14 @@ def test_no_flipped_bit_in_a_file_of_features_gives_an_error_or_other_features(t
         flip(path, place)
         found = feature_cache._read(tmp_path, np.array([7]))
         assert {key: row.tolist() for key, row in found.items()} in ({}, {7: [0, 1, 2, 3]})
+
+
+def test_an_experiences_own_checkpoint_is_a_fallback_too(tmp_path):
+    def fit(*loggers):
+        options = {"checkpoint": {"keep": 1, "each_experience": True}, "log_every": 1}
+        return toys.trainer(output=tmp_path, loggers=loggers, **options).fit(toys.benchmark())
+
+    with pytest.raises(cl.Interrupted):
+        fit(toys.signal_at(12))
+    flip(newest(tmp_path))
+    assert fit().resumed_from_step == 10

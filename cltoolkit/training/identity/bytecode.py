@@ -31,8 +31,8 @@ _MUTATORS = (
 class Reading(NamedTuple):
     chains: list[Chain]
     imports: list[str]  # the modules that it imports, with a dot for each level of a relative one
-    # What it changes: "name" for a variable, ".name" for an attribute that is changed in place or
-    # on a global, and "self.name" for one that is assigned on a local.
+    # What it changes: "name" for a variable, "self.name" for an attribute of its own object, and
+    # ".name" for one of any other.
     written: set[str]
 
 
@@ -136,20 +136,37 @@ def _imports(instructions: list[dis.Instruction]) -> Iterator[str]:
 def _written(instructions: list[dis.Instruction], closure: set[str]) -> Iterator[str]:
     """The parts of an expression such as `log.rows[key].append` all start at one column."""
     last_at: dict[Any, str] = {}
-    starts_outside = set()
+    holder_at: dict[Any, str] = {}  # "self" or "", for the next attribute of that expression
     for one in instructions:
         start = one.positions and (one.positions.lineno, one.positions.col_offset)
         name = one.argval
         is_attribute = one.opname in _LOADS_OF_ATTRIBUTES
-        is_mutator = is_attribute and (name in _MUTATORS or (name[-1] == "_" != name[0]))
+        is_mutator = is_attribute and (name in _MUTATORS or _is_in_place_method(one))
         if one.opname == "STORE_GLOBAL" or (one.opname == "STORE_DEREF" and name in closure):
             yield name
         elif one.opname == "STORE_ATTR":
-            yield f".{name}" if start in starts_outside else f"self.{name}"
+            yield f"{holder_at.get(start, '')}.{name}"
         elif is_mutator or one.opname in ("STORE_SUBSCR", "DELETE_SUBSCR"):
             yield from [last_at[start]] if start in last_at else []
         elif _is_outside_name(one, closure):
             last_at[start] = name
-            starts_outside.add(start)
+            holder_at[start] = ""
         elif is_attribute:
-            last_at[start] = f".{name}"
+            last_at[start] = f"{holder_at.get(start, '')}.{name}"
+            if not _is_augmented(one, instructions):
+                holder_at[start] = ""
+        elif one.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and name == "self":
+            holder_at[start] = "self"
+
+
+def _is_augmented(load: dis.Instruction, instructions: list[dis.Instruction]) -> bool:
+    """Return whether an attribute is loaded to be stored again, as in `self.count += 1`."""
+    return any(
+        one.opname == "STORE_ATTR" and one.positions == load.positions for one in instructions
+    )
+
+
+def _is_in_place_method(instruction: dis.Instruction) -> bool:
+    """Return whether it loads a method such as `mul_` to call it. `args.lambda_` is only read."""
+    is_called = instruction.opname == "LOAD_METHOD" or "NULL|self" in instruction.argrepr
+    return is_called and instruction.argval[-1] == "_" != instruction.argval[0]

@@ -1,12 +1,13 @@
 """Fingerprint users' functions and classes, with all that they call and the variables they read.
 
 A variable or an attribute that this code changes itself, such as a counter or a list of logged
-values, is left out. Only its first value counts, if that is a number or a list of them.
+values, is left out. Only its first value counts, if that is a number or a word.
 """
 
 import dataclasses
 import importlib.util
 import inspect
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from types import FunctionType, ModuleType
@@ -44,8 +45,7 @@ class _Walk:
         self._known_written = written
         self._scope = scope
         self._variables: dict[str, list[Any]] = {}  # several may have one name
-        attributes = {name.partition(".")[2] for name in written if "." in name}
-        self.describer = Describer(scope, skipped=attributes)
+        self.describer = Describer(scope, written)
         self.describer.code += roots
         for code in self.describer.code:  # which grows meanwhile
             if isinstance(code, type):
@@ -65,14 +65,17 @@ class _Walk:
         for base in kind.__bases__:
             self.describer.note_code(base)
         for name, member in members.items():
-            if f".{name}" not in self._known_written:
+            if f".{name}" not in self._known_written:  # `self.name = ...` leaves the class's own
                 self._add_variable(f"{kind.__name__}.{name}", member)
+            else:
+                self.describer.add_first_value(f"{kind.__name__}.{name}", member)
 
     def _add_function(self, function: FunctionType) -> None:
         name = function.__code__.co_qualname.rpartition("<locals>.")[2]
         self._add_code(f"{name}()", bytecode.digests(function.__code__))
         reading = bytecode.read(function.__code__)
-        self.written |= reading.written
+        kind = name.partition(".")[0]
+        self.written |= {re.sub(r"^self\.", f"{kind}.", each) for each in reading.written}
         if defaults := [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]:
             self._add_variable(f"the defaults of {name}", defaults)
         variables = function.__globals__ | _closure_of(function)
@@ -96,14 +99,12 @@ class _Walk:
             if name not in parts:
                 break
             place = f"{place}.{name}"
+            is_written |= self.describer.is_written(value, name)
             value = parts[name]
-            is_written |= f".{name}" in self._known_written
         if isinstance(value, ModuleType) and self._scope.is_users(value.__name__):
             self._add_import(value.__name__, None)  # as in `getattr(losses, name)`
-        elif is_written and self._scope.is_untouched and _are_numbers(value):
-            self._add_variable(f"{place}, at first,", value)
         elif is_written and not callable(value):
-            self.describer.note_code(type(value))
+            self.describer.add_first_value(place, value)
         else:
             self._add_variable(place, value)
 
@@ -130,11 +131,6 @@ class _Walk:
             if top.name != "cltoolkit" and is_users_path(top.origin or ""):
                 spec: Any = importlib.util.find_spec(name)
                 self.code[f"{name}.py"] = bytecode.digests(spec.loader.get_code(name))
-
-
-def _are_numbers(value: Any) -> bool:
-    parts = value if isinstance(value, list | tuple) else [value]
-    return bool(parts) and all(type(part) in (int, float) for part in parts)
 
 
 def _counts(kind: type, name: str) -> bool:

@@ -51,7 +51,7 @@ def of_setup(setup: Setup) -> dict[str, Any]:
 
 
 def _collate(collate_fn: Any) -> Any:
-    return repr(collate_fn) if isinstance(collate_fn, Collate) else _plain(collate_fn)
+    return repr(collate_fn) if isinstance(collate_fn, Collate) else _as_stored(collate_fn)
 
 
 def _of_objective(setup: Setup) -> dict[str, Any]:
@@ -96,7 +96,7 @@ def _of_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[st
         prefix = f"optimizer.{number}." if number else "optimizer."
         for key, value in optimizers.settings_of(group).items():
             if key not in (*optimizers.FREE_KEYS, "initial_lr"):
-                found[prefix + key] = _plain(value)
+                found[prefix + key] = _as_stored(value)
         own = sorted(names[parameter] for parameter in group["params"])
         contents.append(f"{len(own)} parameters (#{key_of(*own) % 16**6:06x})")
     return found | {"detail.optimizer.groups": contents}
@@ -141,7 +141,7 @@ def _settings_in(state: Any) -> Any:
     if isinstance(state, list | tuple):
         return [_settings_in(part) for part in state]
     if not isinstance(state, dict):
-        return _plain(state)
+        return _as_stored(state)
     return {
         str(key): _settings_in(part)
         for key, part in state.items()
@@ -160,7 +160,10 @@ def of_benchmark(benchmark: Benchmark) -> dict[str, Any]:
         found[name] = [describe(step) for step in steps_of(transform)]
         for place, step in enumerate(steps_of(transform)):
             prefix = f"{name}.{place}.{describe(step)}"
-            found |= {f"{prefix}.{key}": _plain(value) for key, value in _public(step).items()}
+            found |= {
+                f"{prefix}.{key}": _as_stored(value)
+                for key, value in _settings_of_step(step).items()
+            }
             found |= _inner_steps(step, f"detail.{prefix}")
     return found
 
@@ -172,10 +175,10 @@ def _inner_steps(step: Any, place: str) -> dict[str, Any]:
     for number, part in enumerate(inner if isinstance(inner, list | tuple | nn.ModuleList) else ()):
         prefix = f"{place}.{number}.{describe(part)}"
         found[f"{place}.steps"] = [describe(one) for one in inner]
-        found |= {f"{prefix}.{key}": _plain(v) for key, v in _public(part).items()}
+        found |= {f"{prefix}.{key}": _as_stored(v) for key, v in _settings_of_step(part).items()}
         found |= _inner_steps(part, prefix)
     if isinstance(getattr(step, "keywords", None), dict):
-        found[f"{place}.arguments"] = _plain([step.func, step.args, step.keywords])
+        found[f"{place}.arguments"] = _as_stored([step.func, step.args, step.keywords])
     return found
 
 
@@ -185,28 +188,29 @@ def _of_owner(owner: Callback, name: str) -> dict[str, Any]:
         if isinstance(value, Callback):
             found |= _of_owner(value, f"{name}.{key}")
         else:
-            found[f"{name}.{key}"] = _plain(value)
+            found[f"{name}.{key}"] = _as_stored(value)
     if not owner._has_trained:  # attributes may be set after the constructor
         found |= numbers_of(owner, f"detail.{name}", skipped=not_saved_by(owner))
     return found
 
 
-def _public(value: Any) -> dict[str, Any]:
+def _settings_of_step(value: Any) -> dict[str, Any]:
     own = getattr(value, "__dict__", {}).items()
     return {key: part for key, part in own if not key.startswith("_") and key != "training"}
 
 
-def _plain(value: Any) -> Any:
+def _as_stored(value: Any) -> Any:
     """Return a value as stored runs have it: as JSON, or else by its name. `values` goes deeper."""
     if isinstance(value, enum.Enum):
         return value.name
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, list | tuple):
-        return [_plain(part) for part in value]
+        return [_as_stored(part) for part in value]
     if isinstance(value, dict):
         return [
-            [str(key), _plain(part)] for key, part in sorted(value.items(), key=lambda i: str(i[0]))
+            [str(key), _as_stored(part)]
+            for key, part in sorted(value.items(), key=lambda i: str(i[0]))
         ]
     if hasattr(value, "tolist") and value.reshape(-1).shape[0] <= 16:
         return value.tolist()

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -49,7 +50,8 @@ class Identity:
         self._first_weights = first_weights.of("the model", setup.model)
         for name, owner in owners.items():
             for key, value in attributes_of(owner).items():
-                if isinstance(value, nn.Module) and key not in ignored:
+                is_new = not owner._has_trained and key not in ignored
+                if is_new and isinstance(value, nn.Module | torch.Tensor):
                     self._first_weights |= first_weights.of(f"{name}.{key}", value)
 
     def with_benchmark(self, benchmark: Benchmark) -> dict[str, Any]:
@@ -59,7 +61,7 @@ class Identity:
             for name in ("transform", "eval_transform")
         }
         found: dict[str, Any] = {migrations.IDENTITY_VERSION: 1} | self._first_weights
-        scope = replace(self._scope, is_untouched=not first_weights.has_any_trained())
+        scope = replace(self._scope, is_untouched=not first_weights.has_any_been_used())
         for name, describer in describers.items():
             fingerprint = code.of_code(describer.code, scope)
             found |= describer.found
@@ -104,7 +106,7 @@ class Identity:
                     is_setting = is_users or key == "hooks" or callable(value) or _is_choice(value)
                     if is_setting and f".{key}" not in compared:
                         describer.add(f"{VALUE}{path}.{key}", value)
-        if not first_weights.is_trained(model):
+        if not first_weights.is_used(model):
             describer.found[f"{VALUE}what is set on the model"] = set_by_user
         return describer
 
@@ -159,7 +161,9 @@ def _users_hooks(optimizer: Optimizer, scope: Scope) -> list[Any]:
 
 
 def _is_choice(value: Any) -> bool:
-    """Return whether an attribute is a word, or a list of words and numbers, as settings are."""
+    """Return whether an attribute is a word, or a list or dict of words and numbers."""
+    if isinstance(value, dict):
+        return not value or _is_choice(list(value.values()))
     if isinstance(value, list | tuple):
         return bool(value) and all(
             isinstance(part, int | float) or _is_choice(part) for part in value

@@ -84,12 +84,12 @@ class Describer:
     Text and tensors become digests, which start with "#".
     """
 
-    def __init__(self, scope: Scope, skipped: Collection[str] = ()) -> None:
-        """`skipped` names the attributes that are left out of any object."""
+    def __init__(self, scope: Scope, written: Collection[str] = ()) -> None:
+        """`written` has attributes that code changes: "Class.name", or ".name" of any object."""
         self.found: dict[str, Any] = {}
         self.code: list[FunctionType | type] = []
         self._scope = scope
-        self._skipped = {*skipped, *scope.ignored}
+        self._written = written
         self._seen: dict[int, Any] = {}  # held, so that no id is used again
 
     def add(self, place: str, value: Any, depth: int = 0) -> None:
@@ -104,18 +104,35 @@ class Describer:
         elif is_mapping(value):
             self._add_entries(place, list(value.items()), depth)
         elif isinstance(value, set | frozenset):
-            members = sorted(value, key=lambda member: repr(self._plain(member, "")))
+            members = sorted(value, key=self._sort_key)
             self._add_entries(place, list(enumerate(members)), depth)
         elif _is_sequence(value):
             self._add_sequence(place, list(value), depth)
         else:
             self._add_object(place, value, depth)
 
+    def is_written(self, holder: Any, name: str) -> bool:
+        kinds = ("", *(kind.__name__ for kind in type(holder).__mro__))
+        return any(f"{kind}.{name}" in self._written for kind in kinds)
+
+    def add_first_value(self, place: str, value: Any) -> None:
+        """Describe what code changes. It is a setting only until a run has begun."""
+        self.note_code(type(value))
+        is_plain = isinstance(value, int | float | str) and not is_of_the_machine(place)
+        if self._scope.is_untouched and is_plain:
+            self.add(f"{place}, at first,", value)
+
     def note_code(self, code: FunctionType | type) -> None:
         is_function = isinstance(code, FunctionType)
         module = code.__globals__.get("__name__") if is_function else code.__module__  # type: ignore[union-attr]
         if self._scope.is_users(module) and not any(code is other for other in self.code):
             self.code.append(code)
+
+    def _sort_key(self, member: Any) -> str:
+        """A set's own order differs between processes."""
+        alone = Describer(self._scope, self._written)
+        alone.add("", member)
+        return repr(alone.found)
 
     def _plain(self, value: Any, place: str) -> Any:
         """Return a value that holds no others as JSON, or else NotImplemented."""
@@ -176,7 +193,11 @@ class Describer:
             return
         self._seen[id(value)] = value
         self.note_code(value if isinstance(value, FunctionType | type) else type(value))
-        parts = {k: part for k, part in self.parts_of(value).items() if k not in self._skipped}
+        parts = {
+            k: part for k, part in self.parts_of(value).items() if k not in self._scope.ignored
+        }
+        for name in [name for name in parts if self.is_written(value, name)]:
+            self.add_first_value(f"{place}.{name}", parts.pop(name))
         if isinstance(value, _RECORDS):
             self.found[f"{place}'s list of attributes"] = _short(repr(sorted(parts)))
         for name, part in parts.items():
