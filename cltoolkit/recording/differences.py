@@ -89,7 +89,7 @@ class Difference(NamedTuple):
         if self.key.startswith(CODE):
             return f"the code of {name} has changed"
         if self.key.startswith(FIRST_WEIGHTS):
-            return f"{self.key.rpartition(': ')[2]} starts from other weights"
+            return f"{self.key.removeprefix(FIRST_WEIGHTS)} starts from other weights"
         now, earlier = json.dumps(self.now), json.dumps(self.earlier)
         if now.startswith('"#') and earlier.startswith('"#'):  # digests
             return f"{name} has changed"

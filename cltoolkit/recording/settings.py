@@ -100,11 +100,16 @@ class Settings:
 def _are_same(key: str, now: Any, earlier: Any) -> bool:
     if key.startswith(CODE) and isinstance(now, str) and isinstance(earlier, str):
         return _is_same_function(now.split(), earlier.split())
-    if key.startswith(FIRST_WEIGHTS):  # another machine may round them otherwise
-        return len(now) != len(earlier) or all(
-            map(partial(math.isclose, abs_tol=1e-5), now, earlier)
-        )
+    if key.startswith(FIRST_WEIGHTS):
+        return _are_same_weights(now, earlier)
     return now == earlier or json.dumps(now) == json.dumps(earlier)  # NaN is not equal to itself
+
+
+def _are_same_weights(now: list[float], earlier: list[float]) -> bool:
+    """Each is a seed, a key of the draws since, and weights, which machines may round apart."""
+    is_drawn_again = now[0] == earlier[0] and now[1] != earlier[1]  # as in a notebook
+    is_close = all(map(partial(math.isclose, abs_tol=1e-5), now[2:], earlier[2:]))
+    return is_close or is_drawn_again or len(now) != len(earlier)
 
 
 def _is_same_function(now: list[str], earlier: list[str]) -> bool:

@@ -25,6 +25,7 @@ MIX = torch.distributions.Beta(1.0, 1.0)
 LOG = datetime.datetime.now().strftime("log_%Y%m%d_%H%M%S_%f")
 NAME = str(time.time_ns())
 distributed = False
+TABLE = "/jobs/001/code/table.csv"
 CONFIG = argparse.Namespace(alpha=1.0)
 args = argparse.Namespace(beta=0.1, lambda_=1.0, mode="soft", name="first", device="cpu")
 
@@ -49,7 +50,7 @@ class Mine(cl.strategies.Replay):
 
     def loss(self, step):
         "The loss."
-        CALLS.append((time.time() - STARTED, MIX.mean, LOG, NAME, distributed))
+        CALLS.append((time.time() - STARTED, MIX.mean, LOG, NAME, distributed, TABLE))
         extra = args.beta * step.mean(penalty(step.logits)).to(args.device)
         return self.gamma * step.loss() + ALPHA * self.settings.delta * extra
 
@@ -83,12 +84,16 @@ EDITS = {
     "CONFIG.alpha is 0.0": ("alpha=1.0", "alpha=0.0"),
     "strategy.weights.ce is 0.0": ("parts = parts", 'parts[0].weights["ce"] = 0.0'),
     "starts from other weights": ("torch.tensor(0.25)", "torch.tensor(4.0)"),
+    "model starts from other": ("manual_seed(0)", "manual_seed(1)"),
     "MIX.concentration1": ("Beta(1.0", "Beta(0.2"),
 }
 HARMLESS = [
     ('"The loss."', '"Another docstring."  # and a comment\n'),
     ("ALPHA = 0.5", "\n\nUNUSED = 3\nALPHA = 0.5"),
     ("distributed = False", "distributed = True"),
+    ("torch.manual_seed(0)", "torch.seed()"),
+    ("torch.manual_seed(0)", "torch.manual_seed(0); torch.rand(1)"),
+    ("jobs/001", "jobs/002"),
     ('name="first"', 'name="second"'),
 ]
 

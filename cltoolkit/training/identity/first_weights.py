@@ -1,7 +1,6 @@
-"""Tell weights that a program has loaded from elsewhere from those that it has drawn anew.
+"""Take a sample of the weights that a program starts from, if it has seeded torch.
 
-A program that does not seed its model draws other weights at each start, and must still resume. So
-weights are compared only between starts at which torch's generator was in the same state.
+A program that has not draws other weights at each start, and must still resume.
 """
 
 import math
@@ -17,6 +16,7 @@ from cltoolkit.parallel import sharded
 from cltoolkit.recording.differences import FIRST_WEIGHTS
 
 MAX_SAMPLED = 200  # tensors of a module. One number of each is compared.
+_FIRST_RANDOM_SEED = 2**32  # torch seeds itself with 64 bits
 _MAX_AVERAGED = 1024  # of a larger tensor, that number is its middle value
 
 _used: WeakSet[nn.Module] = WeakSet()
@@ -39,16 +39,17 @@ def is_used(module: nn.Module) -> bool:
 
 
 def of(name: str, holder: nn.Module | torch.Tensor) -> dict[str, list[float]]:
-    """Return a sample of a tensor, or of a module's parameters and buffers."""
+    """Return torch's seed, a key of its generator's state, and a number for each tensor."""
     if isinstance(holder, torch.Tensor):
         tensors = [holder]
     else:
         tensors = [] if is_used(holder) else [*holder.parameters(), *holder.buffers()]
-    if not (tensors := [tensor for tensor in tensors if _has_values(tensor)]):
+    tensors = [tensor for tensor in tensors if _has_values(tensor)]
+    if not tensors or (seed := torch.initial_seed()) >= _FIRST_RANDOM_SEED:
         return {}
     draws = key_of(torch.get_rng_state().numpy().tobytes()) % 16**8
     values = [_sample(tensors[place].detach()) for place in spread(len(tensors), MAX_SAMPLED)]
-    return {f"{FIRST_WEIGHTS}{draws:08x}: {name}": [v if math.isfinite(v) else 0 for v in values]}
+    return {FIRST_WEIGHTS + name: [seed, draws, *(v if math.isfinite(v) else 0 for v in values)]}
 
 
 def _sample(tensor: torch.Tensor) -> float:

@@ -118,9 +118,13 @@ class Describer:
     def add_first_value(self, place: str, value: Any) -> None:
         """Describe what code changes. It is a setting only until a run has begun."""
         self.note_code(type(value))
-        is_plain = isinstance(value, int | float | str) and not is_of_the_machine(place)
-        if self._scope.is_untouched and is_plain:
-            self.add(f"{place}, at first,", value)
+        if not self._scope.is_untouched:
+            return
+        entries = value.items() if isinstance(value, dict) else ()
+        named = {f"{place}.{key}": part for key, part in entries if str(key).isidentifier()}
+        for name, part in (named or {place: value}).items():
+            if isinstance(part, int | float | str) and not is_of_the_machine(name):
+                self.add(f"{name}, at first,", part)
 
     def note_code(self, code: FunctionType | type) -> None:
         is_function = isinstance(code, FunctionType)
@@ -160,6 +164,8 @@ class Describer:
         output = self._scope.output
         if output is not None and text and Path(os.path.abspath(text)).is_relative_to(output):
             return "in the run folder"
+        if os.path.isabs(text):  # a project may move, and each submission has a copy of it
+            text = os.path.basename(text)
         return _short(secrets.masked(text, place))
 
     def _add_sequence(self, place: str, values: list[Any], depth: int) -> None:
