@@ -6,6 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import cltoolkit as cl
@@ -250,3 +251,23 @@ def test_the_first_value_of_what_a_hook_changes_counts_and_so_does_a_loss_chosen
     printed = run(sys.executable, "script.py", 3, status=1, **place)
     assert "WEIGHT, at first, is 3.0, and was 1.0" in printed and "losses.py has changed" in printed
     assert "PAIRS" not in printed
+
+
+@pytest.mark.parametrize("values", [np.linspace(1, 0, 2), (None, 0.0), (0.1, None)])
+@pytest.mark.parametrize("holder", ["strategy", "model"])
+def test_numpys_numbers_and_none_are_compared_as_numbers_are(holder, values, tmp_path):
+    def fit(value):
+        own = toys.trainer(output=tmp_path)
+        getattr(own, holder).alpha = value
+        own.fit(toys.benchmark())
+
+    fit(values[0])
+    with pytest.raises(cl.InputError, match=rf"{holder}\.alpha is"):
+        fit(values[1])
+
+
+def test_a_word_is_compared_also_when_the_output_is_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trainer(".").fit(toys.benchmark())
+    with pytest.raises(cl.InputError, match=r"args\.mode has changed"):
+        trainer(".", EDITS["args.mode has changed"]).fit(toys.benchmark())

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -76,13 +77,18 @@ def of_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def numbers_of(owner: Any, place: str, skipped: Collection[str] = ()) -> dict[str, Any]:
+    """Return the attributes that are numbers, or None, which may stand in a number's place."""
+
     def is_number(value: Any) -> bool:
+        if value is None:
+            return True
         parts = value if type(value) is tuple else [value]
         return all(type(part) in (bool, int, float) and part == part for part in parts)
 
+    own = {k: v.item() if isinstance(v, np.generic) else v for k, v in vars(owner).items()}
     return {
         f"{place}.{key}": value
-        for key, value in vars(owner).items()
+        for key, value in own.items()
         if key not in skipped and is_number(value)
         if not _OF_COMPUTING.search(key) and not is_of_the_machine(key)
     }

@@ -162,8 +162,10 @@ class Describer:
         if _DEVICE.fullmatch(text):
             return "a device"
         output = self._scope.output
-        if output is not None and text and Path(os.path.abspath(text)).is_relative_to(output):
-            return "in the run folder"
+        if output is not None and text:
+            path = Path(os.path.abspath(text))  # a plain word is no path, even with output="."
+            if path == output or (os.sep in text and path.is_relative_to(output)):
+                return "in the run folder"
         if os.path.isabs(text):  # a project may move, and each submission has a copy of it
             text = os.path.basename(text)
         return _short(secrets.masked(text, place))
