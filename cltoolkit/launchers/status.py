@@ -260,11 +260,11 @@ def _score_name(run: Path) -> str:
 def _state(run: Path, record: JobRecord | None, queue: Queue | None) -> JobState:
     entry = (queue or {}).get(record.job) if record else None
     damage = None
-    if (run / run_files.EXTENSION).exists() and _is_locked(run / ".lock"):
+    is_extended = (run / run_files.EXTENSION).exists()
+    if is_extended and _is_locked(run / ".lock"):
         return JobState("running")
     try:
         if _has_finished(run, record):  # even if SLURM has queued it once more
-            is_extended = (run / run_files.EXTENSION).exists()
             reason = (
                 "These figures are of its extension, which has stopped." if is_extended else None
             )
