@@ -167,3 +167,16 @@ def test_a_folder_in_which_0_1_trained_nothing_holds_no_run(tmp_path):
     trainer.fit(toys.benchmark())
     assert not trainer._setup.has_earlier_defaults
     assert json.loads((tmp_path / "run.json").read_text())["releases"] == [cl.__version__]
+
+
+def test_a_run_whose_settings_are_lost_goes_on_only_once_that_is_accepted(tmp_path):
+    folder = shutil.copytree(FIXTURES[0] / "stopped", tmp_path / "run")
+    (folder / "run.json").unlink()
+    config = load_config(folder / "config.toml", [f"output={folder}"])
+    with pytest.raises(cl.InputError, match=r"no copy of the settings.*accept_changes"):
+        train(config)
+    with pytest.raises(cl.InputError, match="once more"):
+        train(config, accept_changes=True)
+    assert train(config, accept_changes=True).resumed_from_step == 13
+    expected = torch.load(FIXTURES[0] / "finished/model.pt")
+    assert toys.distance(torch.load(folder / "model.pt"), expected) < 1e-4

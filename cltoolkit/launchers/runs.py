@@ -127,7 +127,7 @@ def check_stored(run: PlannedRun) -> None:
     settings = run.settings()
     assert run.config is not None and settings is not None
     record, _ = run_record.check(
-        run.folder, run_record.read(run.folder), settings, run.accepts_changes
+        run.folder, run_record.read(run.folder, run.accepts_changes), settings, run.accepts_changes
     )
     has_users_code = any(key.startswith(CODE) for key in record.get("settings", ()))
     if has_users_code and not run.accepts_changes:  # only the built objects lead to that code

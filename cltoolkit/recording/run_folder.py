@@ -55,7 +55,7 @@ class RunFolder:
                 results = _results(path, quiet=False)
             extension = _extension(path) if results is None or settings.may_extend else None
             record, accepted = run_record.check(
-                path, extension or run_record.read(path), settings, accepts_changes
+                path, extension or run_record.read(path, accepts_changes), settings, accepts_changes
             )
             self.contents = Contents(
                 results,

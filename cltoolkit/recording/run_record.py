@@ -77,7 +77,7 @@ def _other_settings(
     )
 
 
-def read(path: Path) -> Record:
+def read(path: Path, accepts_changes: bool = False) -> Record:
     """Return run.json, or else the copy of it that checkpoints hold, or {} for a new folder."""
     damage = None
     try:
@@ -86,16 +86,16 @@ def read(path: Path) -> Record:
     except run_files.DamagedError as error:
         damage = error.what
     copy = migrations.record_in(folder.newest_metadata(path / CHECKPOINTS))
-    if copy and copy["settings"]:
-        return _from_checkpoint(path, copy, damage or f"{path / RUN} is gone")
-    if damage is not None:
-        other = "remove it, and the run goes on unchecked" if copy else "choose another output"
-        raise InputError(f"{damage}. Restore it, or {other}.")
+    why = damage or f"{path / RUN} is gone"
+    if copy and (copy["settings"] or accepts_changes):
+        return _from_checkpoint(path, copy, why)
     if copy:
-        log.warning(
-            f"{path / RUN} is gone, so the settings are not compared with the earlier ones."
+        raise InputError(
+            f"{why}, and the checkpoints have no copy of the settings to compare. Restore it. If "
+            f"you know that the settings are the same, {ACCEPT_CHANGES}."
         )
-        return migrations.run_record(copy)
+    if damage is not None:
+        raise InputError(f"{damage}. Restore it, or choose another output.")
     for name in (CONFIG, METRICS, MODEL, RESULTS, CHECKPOINTS):
         if (path / name).exists():
             raise InputError(
@@ -109,7 +109,7 @@ def _from_checkpoint(path: Path, copy: Record, why: str) -> Record:
     record = migrations.run_record(copy)
     if migrations.is_of_earlier_release(record) and not migrations.has_earlier_defaults(path):
         # Without run.json, this program has been built with the present defaults.
-        files.write_text(path / RUN, json.dumps(record, indent=1))
+        files.write_text(path / RUN, json.dumps({"format": run_files.FORMAT} | record, indent=1))
         raise InputError(f"{why}. It has been written again. Run the same command once more.")
     log.warning(f"{why}. A checkpoint's copy of it is used.")
     return record
